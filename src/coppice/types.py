@@ -1,0 +1,58 @@
+"""The data that passes between Coppice's parts."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+Message = dict[str, Any]
+StopReason = Literal["stop_token", "stop_string", "length"]
+
+
+@dataclass(frozen=True)
+class Prompt:
+    """One dataset row, ready to sample from."""
+
+    dataset: str
+    row: int  # position among the rows of its source, from 0
+    messages: list[Message]  # what the model is shown, system prompt and prompt file applied
+    tokens: list[int]  # `messages` through the chat template, ending where the reply begins
+    answer: str | None  # the gold answer as text
+    columns: Mapping[str, Any]  # the user's row, with its own names and types
+    env_name: str
+
+
+@dataclass(frozen=True)
+class Sample:
+    """One reply, exactly as sampled. A stop token, if one came, is its last token."""
+
+    tokens: list[int]
+    logprobs: list[float]
+    stop_reason: StopReason
+
+
+@dataclass(frozen=True)
+class Feedback:
+    """An environment's verdict on a reply."""
+
+    reward: float | None  # None when it could not be scored; `failure` then says why
+    parts: Mapping[str, float] = field(default_factory=dict)  # each reward before weighting
+    extracted: str | None = None  # the answer that the grader read from the reply
+    failure: str | None = None
+
+
+@dataclass(frozen=True)
+class Episode:
+    """A scored reply."""
+
+    sample: Sample
+    messages: list[Message]  # the prompt's messages, then the reply
+    feedback: Feedback
+
+
+@dataclass(frozen=True)
+class Group:
+    """The episodes drawn from one prompt. Two groups stay apart even when their prompts are equal."""
+
+    id: int
+    prompt: Prompt
+    episodes: list[Episode]
