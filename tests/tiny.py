@@ -1,0 +1,77 @@
+"""Tiny random models of real architectures."""
+
+VOCABULARY = 259
+END = 258
+TEMPLATE = (
+    "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content }}<|im_end|>\n{% endfor %}"
+    "{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
+)
+SHAPE = {
+    "hidden_size": 32,
+    "intermediate_size": 48,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 2,
+    "head_dim": 8,
+    "max_position_embeddings": 1024,
+}
+ALTERNATING = {"sliding_window": 7, "layer_types": ["sliding_attention", "full_attention"]}
+FAST = {
+    "llama": {**SHAPE, "tie_word_embeddings": True},
+    "qwen2": {**SHAPE, "use_sliding_window": True, **ALTERNATING},
+    "qwen3": SHAPE,
+    "qwen3_moe": {**SHAPE, "num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 16},
+    "mistral": {**SHAPE, "sliding_window": 7},
+    "gemma3_text": {**SHAPE, **ALTERNATING, "query_pre_attn_scalar": 5},
+    "phi3": {**SHAPE, "original_max_position_embeddings": 1024, "resid_pdrop": 0.5},
+    "gpt2": {"n_embd": 32, "n_layer": 2, "n_head": 4, "n_positions": 1024},
+}
+FALLBACK = {
+    "gemma2": {**SHAPE, **ALTERNATING, "attn_logit_softcapping": 2.0, "final_logit_softcapping": 3.0},
+    "granite": {**SHAPE, "logits_scaling": 3.0},
+    "lfm2": {**SHAPE, "layer_types": ["conv", "full_attention"]},
+    "bamba": {
+        **SHAPE,
+        "attn_layer_indices": [1],
+        "mamba_n_heads": 8,
+        "mamba_d_head": 8,
+        "mamba_d_state": 8,
+        "mamba_chunk_size": 16,
+    },
+}
+FAMILIES = FAST | FALLBACK
+
+
+def tiny_tokenizer():
+    from tokenizers import Tokenizer, decoders, models, pre_tokenizers
+    from transformers import PreTrainedTokenizerFast
+
+    alphabet = sorted(pre_tokenizers.ByteLevel.alphabet())
+    core = Tokenizer(models.BPE({letter: index for index, letter in enumerate(alphabet)}, []))
+    core.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+    core.decoder = decoders.ByteLevel()
+    core.add_special_tokens(["<|bos|>", "<|im_start|>", "<|im_end|>"])
+    return PreTrainedTokenizerFast(
+        tokenizer_object=core,
+        bos_token="<|bos|>",
+        eos_token="<|im_end|>",
+        pad_token="<|im_end|>",
+        chat_template=TEMPLATE,
+    )
+
+
+def save_tiny_model(folder, family, dtype="float32", **changes):
+    import torch
+    from transformers import AutoConfig, AutoModelForCausalLM
+
+    ids = {"vocab_size": VOCABULARY, "bos_token_id": 256, "eos_token_id": END, "pad_token_id": END}
+    config = AutoConfig.for_model(family, **{**ids, "initializer_range": 0.1, **FAMILIES[family], **changes})
+    with torch.random.fork_rng(), torch.no_grad():
+        torch.manual_seed(0)
+        model = AutoModelForCausalLM.from_config(config)
+        for parameter in model.parameters():
+            if parameter.ndim == 1:  # norms and biases start at 1 or 0, which would hide a missing one
+                parameter.add_(0.1 * torch.randn_like(parameter))
+    model.to(getattr(torch, dtype)).save_pretrained(folder)
+    tiny_tokenizer().save_pretrained(folder)
+    return folder
