@@ -1,0 +1,101 @@
+"""The datasets that a recipe can name: where each lives, how its rows read, and which options it takes."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+
+@dataclass(frozen=True)
+class DatasetSpec:
+    """`layout` and `pair_layout` name functions of `coppice.data.layouts`."""
+
+    hub_id: str | None
+    layout: str | None  # how a row becomes a conversation
+    takes: str = ""  # the options that a recipe may set, besides those of every dataset
+    defaults: Mapping[str, Any] = field(default_factory=dict)
+    pair_layout: str | None = None  # how a row becomes a preference pair
+    subsets: tuple[str, ...] = ()  # hub configurations that are read one after another
+    hub_file: str | None = None  # the one file to read from the hub repository
+
+
+_SOURCE = "subset split split_validation_size"
+_PROBLEM = {"input_key": "problem", "output_key": "answer"}
+_QUESTION = {"input_key": "question", "output_key": "answer"}
+_HOLD_OUT = {"split_validation_size": 0.05}
+_GSM8K = DatasetSpec("openai/gsm8k", "gsm8k", "subset split extract_answer", _QUESTION | {"subset": "main"})
+_PAIR_KEYS = "prompt_key chosen_key rejected_key"
+
+DATASETS = {
+    "ResponseDataset": DatasetSpec(
+        None, "response", f"{_SOURCE} input_key output_key", pair_layout="ranked_pair"
+    ),
+    "openai_format": DatasetSpec(None, "openai", f"{_SOURCE} chat_key tool_key system_key system_prompt"),
+    "PreferenceDataset": DatasetSpec(None, None, _SOURCE, pair_layout="ranked_pair"),
+    "BinaryPreferenceDataset": DatasetSpec(None, None, f"{_SOURCE} {_PAIR_KEYS}", pair_layout="binary_pair"),
+    "word_problems": DatasetSpec(None, "response", "split"),
+    "OpenMathInstruct-2": DatasetSpec(
+        "nvidia/OpenMathInstruct-2",
+        "response",
+        "output_key split split_validation_size",
+        {"input_key": "problem", "output_key": "expected_answer", "split": "train_1M"} | _HOLD_OUT,
+    ),
+    "DeepScaler": DatasetSpec("agentica-org/DeepScaleR-Preview-Dataset", "response", "", _PROBLEM),
+    "AceReason-Math": DatasetSpec("nvidia/AceReason-Math", "response", "", _PROBLEM),
+    "DAPOMath17K": DatasetSpec("BytedTsinghua-SIA/DAPO-Math-17k", "dapo"),
+    "DAPOMathAIME2024": DatasetSpec("BytedTsinghua-SIA/AIME-2024", "dapo"),
+    "AIME2024": DatasetSpec("HuggingFaceH4/aime_2024", "response", "", _PROBLEM),
+    "AIME2025": DatasetSpec(
+        "opencompass/AIME2025",
+        "response",
+        defaults=_QUESTION | {"split": "test"},
+        subsets=("AIME2025-I", "AIME2025-II"),
+    ),
+    "AIME2026": DatasetSpec("MathArena/aime_2026", "response", "", _PROBLEM),
+    "gsm8k": _GSM8K,
+    "GSM8K": _GSM8K,
+    "NuminaMath-1.5": DatasetSpec(
+        "AI-MO/NuminaMath-1.5",
+        "numina",
+        "split split_validation_size verifiable_only require_valid",
+        _PROBLEM,
+    ),
+    "OpenR1-Math-220k": DatasetSpec(
+        "open-r1/OpenR1-Math-220k", "response", _SOURCE, _PROBLEM | {"subset": "default"}
+    ),
+    "squad": DatasetSpec("rajpurkar/squad", "squad", "split"),
+    "tulu3_sft_mixture": DatasetSpec(
+        "allenai/tulu-3-sft-mixture", "response", "split_validation_size", _HOLD_OUT
+    ),
+    "Nemotron-Cascade-2-SFT-Math": DatasetSpec(
+        "nvidia/Nemotron-Cascade-2-SFT-Data",
+        "response",
+        "split split_validation_size",
+        _HOLD_OUT | {"subset": "math"},
+    ),
+    "open_assistant": DatasetSpec(
+        "OpenAssistant/oasst1",
+        "message_tree",
+        "split_validation_size",
+        _HOLD_OUT,
+        hub_file="2023-04-12_oasst_all.trees.jsonl.gz",
+    ),
+    "HelpSteer3": DatasetSpec(
+        "nvidia/HelpSteer3", "helpsteer", "split", {"subset": "preference"}, pair_layout="helpsteer_pair"
+    ),
+    "Tulu3Preference": DatasetSpec(
+        "allenai/llama-3.1-tulu-3-8b-preference-mixture", None, pair_layout="conversation_pair"
+    ),
+}
+
+# A dotted `dataset_name` is the user's own class; it is given every option that Coppice does not act on.
+USER_CLASS = DatasetSpec(None, "response", f"{_SOURCE} input_key output_key", pair_layout="ranked_pair")
+
+UNAVAILABLE = {
+    **dict.fromkeys(("clevr-cogent", "geometry3k", "refcoco", "mmpr-tiny"), "holds images"),
+    **dict.fromkeys(
+        ("avqa", "audiomcq", "daily-omni", "intent-train", "intent-bench", "general-conversation-jsonl"),
+        "holds audio or video",
+    ),
+    "NemoGymDataset": "needs NeMo Gym",
+    "arrow_text": "is plain text for distillation across tokenizers",
+}
