@@ -1,0 +1,187 @@
+"""The two ways a recipe gives an optimizer and schedule, and the one plan that both become."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import Field, ValidationInfo, field_validator, model_validator
+
+from coppice.config.section import Section, key
+
+Beta = Annotated[float, Field(ge=0, lt=1)]
+
+
+class AdamArguments(Section):
+    lr: float = Field(5e-6, ge=0)
+    weight_decay: float = Field(0.0, ge=0)
+    betas: tuple[Beta, Beta] = (0.9, 0.999)
+    eps: float = Field(1e-8, ge=0)
+    amsgrad: bool = False
+
+
+class AdamWArguments(AdamArguments):
+    weight_decay: float = Field(0.01, ge=0)
+
+
+class SgdArguments(Section):
+    lr: float = Field(5e-6, ge=0)
+    weight_decay: float = Field(0.0, ge=0)
+    momentum: float = Field(0.0, ge=0)
+
+
+class LinearArguments(Section):
+    start_factor: float = Field(1 / 3, gt=0, le=1)
+    end_factor: float = Field(1.0, ge=0, le=1)
+    total_iters: int = Field(5, ge=0)
+
+
+class ConstantArguments(Section):
+    factor: float = Field(1 / 3, ge=0, le=1)
+    total_iters: int = Field(5, ge=0)
+
+
+class CosineArguments(Section):
+    T_max: int = Field(gt=0)
+    eta_min: float = Field(0.0, ge=0)
+
+
+# A recipe's name for an optimizer -> the class of torch.optim that computes it, and its arguments.
+OPTIMIZERS: dict[str, tuple[str, type[Section]]] = {
+    "torch.optim.AdamW": ("AdamW", AdamWArguments),
+    "torch.optim.Adam": ("Adam", AdamArguments),
+    "torch.optim.SGD": ("SGD", SgdArguments),
+    "transformer_engine.pytorch.optimizers.fused_adam.FusedAdam": ("AdamW", AdamArguments),
+}
+SCHEDULERS: dict[str, type[Section]] = {
+    "torch.optim.lr_scheduler.LinearLR": LinearArguments,
+    "torch.optim.lr_scheduler.ConstantLR": ConstantArguments,
+    "torch.optim.lr_scheduler.CosineAnnealingLR": CosineArguments,
+}
+
+
+@dataclass(frozen=True)
+class Stage:
+    """A class of `torch.optim.lr_scheduler`, with every argument filled in."""
+
+    name: str  # LinearLR, ConstantLR or CosineAnnealingLR
+    kwargs: Mapping[str, Any]
+
+
+@dataclass(frozen=True)
+class StagedSchedule:
+    """Stages chained as by `SequentialLR`: stage i + 1 starts at `milestones[i]`. No stages is constant."""
+
+    stages: tuple[Stage, ...] = ()
+    milestones: tuple[int, ...] = ()
+
+
+@dataclass(frozen=True)
+class MegatronSchedule:
+    """A linear warm-up from `warmup_init` to the optimizer's rate, then that rate or a decay to `min_lr`."""
+
+    warmup_iters: int
+    warmup_init: float
+    decay_style: Literal["constant", "cosine"]
+    decay_iters: int | None  # counted from step 0; None is the length of the run
+    min_lr: float
+
+
+@dataclass(frozen=True)
+class OptimizerPlan:
+    """`getattr(torch.optim, name)(parameters, **kwargs)`, and a schedule that ticks once a step."""
+
+    name: str  # AdamW, Adam or SGD
+    kwargs: Mapping[str, Any]  # always has `lr` and `weight_decay`
+    schedule: StagedSchedule | MegatronSchedule = StagedSchedule()
+    decay_vectors: bool = True  # False spares biases and other 1-D parameters from weight decay
+
+
+def _one_of(name: str, known: Mapping[str, Any]) -> str:
+    if name not in known:
+        raise ValueError(f"should be one of {', '.join(known)}")
+    return name
+
+
+class OptimizerConfig(Section):
+    name: str = key("torch.optim.AdamW", f"One of {', '.join(f'`{name}`' for name in OPTIMIZERS)}.")
+    kwargs: dict[str, Any] = key(
+        {},
+        "`lr` (5e-6) and `weight_decay` (0.01 for `AdamW`, else 0); "
+        "`betas` ([0.9, 0.999]), `eps` (1e-8) and `amsgrad` for the Adams; `momentum` for SGD.",
+        validate_default=True,
+    )
+
+    @field_validator("name")
+    @classmethod
+    def _known(cls, name: str) -> str:
+        return _one_of(name, OPTIMIZERS)
+
+    @field_validator("kwargs")
+    @classmethod
+    def _complete(cls, kwargs: dict[str, Any], info: ValidationInfo) -> dict[str, Any]:
+        if "name" not in info.data:
+            return kwargs
+        return OPTIMIZERS[info.data["name"]][1].model_validate(kwargs).model_dump(mode="json")
+
+    def plan(self, scheduler: "list[SchedulerItem] | None") -> OptimizerPlan:
+        items = scheduler or []
+        stages = tuple(Stage(item.name.rpartition(".")[2], item.kwargs) for item in items if item.name)
+        milestones = tuple(step for item in items for step in item.milestones or ())
+        return OptimizerPlan(OPTIMIZERS[self.name][0], self.kwargs, StagedSchedule(stages, milestones))
+
+
+class SchedulerItem(Section):
+    """An item of `policy.scheduler`: a stage, or the steps at which the stages change."""
+
+    name: str | None = None
+    kwargs: dict[str, Any] = Field({}, validate_default=True)
+    milestones: list[Annotated[int, Field(ge=0)]] | None = None
+
+    @field_validator("name")
+    @classmethod
+    def _known(cls, name: str | None) -> str | None:
+        return name and _one_of(name, SCHEDULERS)
+
+    @field_validator("kwargs")
+    @classmethod
+    def _complete(cls, kwargs: dict[str, Any], info: ValidationInfo) -> dict[str, Any]:
+        name = info.data.get("name")
+        return SCHEDULERS[name].model_validate(kwargs).model_dump() if name else kwargs
+
+    @model_validator(mode="after")
+    def _stage_or_milestones(self) -> Self:
+        if bool(self.name) == (self.milestones is not None) or (self.kwargs and not self.name):
+            raise ValueError("should have either name and kwargs, or milestones")
+        return self
+
+
+class MegatronOptimizerConfig(Section):
+    optimizer: Literal["adam"] = key("adam", "AdamW, with no decay on biases and norms.")
+    lr: float = key(5e-6, "The learning rate after warm-up.", ge=0)
+    min_lr: float = key(5e-7, "The rate at which a cosine decay ends.", ge=0)
+    weight_decay: float = key(0.01, "Decoupled weight decay.", ge=0)
+    adam_beta1: float = key(0.9, "Decay of the mean gradient.", ge=0, lt=1)
+    adam_beta2: float = key(0.999, "Decay of the mean squared gradient.", ge=0, lt=1)
+    adam_eps: float = key(1e-8, "Added to Adam's denominator.", ge=0)
+    clip_grad: float | None = key(1.0, "The greatest gradient norm; 0 for no limit.", ge=0)
+
+
+class MegatronSchedulerConfig(Section):
+    lr_warmup_iters: int = key(13, "Steps of linear warm-up.", ge=0)
+    lr_warmup_init: float = key(5e-7, "The rate at step 0.", ge=0)
+    lr_decay_style: Literal["constant", "cosine"] = key("constant", "The rate after warm-up.")
+    lr_decay_iters: int | None = key(1000, "The step at which decay ends; null for the last.", gt=0)
+    start_weight_decay: float = key(0.01, "Must equal `end_weight_decay`.", ge=0)
+    end_weight_decay: float = key(0.01, "The weight decay in use.", ge=0)
+
+    def plan(self, adam: MegatronOptimizerConfig) -> OptimizerPlan:
+        kwargs = {
+            "lr": adam.lr,
+            "weight_decay": self.end_weight_decay,
+            "betas": [adam.adam_beta1, adam.adam_beta2],
+            "eps": adam.adam_eps,
+        }
+        schedule = MegatronSchedule(
+            self.lr_warmup_iters, self.lr_warmup_init, self.lr_decay_style, self.lr_decay_iters, adam.min_lr
+        )
+        return OptimizerPlan("AdamW", kwargs, schedule, decay_vectors=False)

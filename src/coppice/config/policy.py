@@ -1,0 +1,165 @@
+"""The `policy` section of a recipe: the model, how it is sampled and how it is updated."""
+
+from typing import Annotated, Any, Literal
+
+from pydantic import Field, field_validator
+
+from coppice.config.optimizer import (
+    MegatronOptimizerConfig,
+    MegatronSchedulerConfig,
+    OptimizerConfig,
+    OptimizerPlan,
+    SchedulerItem,
+)
+from coppice.config.section import Section, key
+
+_MODEL = "Qwen/Qwen2.5-1.5B"
+_LENGTH = 512
+
+# Generation backend -> its block under `policy.generation`, and the key there that caps a sequence.
+BACKEND_BLOCKS = {
+    "vllm": ("vllm_cfg", "max_model_len"),
+    "dynamo": ("vllm_cfg", "max_model_len"),
+    "sglang": ("sglang_cfg", "context_length"),
+    "trtllm": ("trtllm_cfg", "max_model_len"),
+    "megatron": ("mcore_generation_config", "max_model_len"),
+}
+
+
+class TokenizerConfig(Section):
+    name: str = key(_MODEL, "A hub id or a folder.", min_length=1)
+    chat_template: str | None = key(
+        "default", "`default` for the tokenizer's own, a `.jinja` file, Jinja text, or null for none."
+    )
+    chat_template_kwargs: dict[str, Any] | None = key(None, "Given to the template: `enable_thinking`, say.")
+
+
+class EngineConfig(Section):
+    max_model_len: int = key(_LENGTH, "With this backend, the cap on prompt plus reply.", gt=1)
+
+
+class SglangConfig(Section):
+    context_length: int = key(_LENGTH, "With this backend, the cap on prompt plus reply.", gt=1)
+
+
+class GenerationConfig(Section):
+    max_new_tokens: int = key(_LENGTH, "The longest reply.", gt=0)
+    temperature: float = key(1.0, "Divides the logits, in sampling and in the loss.", gt=0)
+    top_p: float = key(1.0, "Sample from the likeliest tokens that add up to this probability.", gt=0, le=1)
+    top_k: int | None = key(None, "Sample from this many of the likeliest tokens; null or -1 for all.", gt=0)
+    stop_token_ids: list[Annotated[int, Field(ge=0)]] | None = key(
+        None, "Tokens that end a reply; null for the model's own."
+    )
+    stop_strings: list[Annotated[str, Field(min_length=1)]] | None = key(
+        None, "Texts that end a reply, and stay in it."
+    )
+    ignore_eos: bool = key(False, "Do not stop at the model's own end token.")
+    kv_cache_gb: float | None = key(None, "Memory for the sampler's cache; null to size it by itself.", gt=0)
+    backend: Literal["vllm", "sglang", "megatron", "trtllm", "dynamo"] = key(
+        "vllm", "Picks the block below that counts. Coppice's own engine samples, whatever the name."
+    )
+    vllm_cfg: EngineConfig = EngineConfig()
+    sglang_cfg: SglangConfig = SglangConfig()
+    trtllm_cfg: EngineConfig = EngineConfig()
+    mcore_generation_config: EngineConfig = EngineConfig()
+
+    @field_validator("top_k", mode="before")
+    @classmethod
+    def _minus_one_is_off(cls, top_k: Any) -> Any:
+        return None if top_k == -1 else top_k
+
+    @property
+    def max_model_len(self) -> int:
+        """The cap on prompt plus reply."""
+        block, cap = BACKEND_BLOCKS[self.backend]
+        return getattr(getattr(self, block), cap)
+
+
+class TokenBudgetConfig(Section):
+    enabled: bool = key(False, "Bound micro-batches by the token counts below, not by batch sizes.")
+    train_mb_tokens: int | None = key(None, "The most tokens in a training pass.", gt=0)
+    logprob_mb_tokens: int | None = key(None, "The most tokens in a pass with no gradient.", gt=0)
+
+
+class DtensorConfig(Section):
+    enabled: bool | None = key(None, "Use `policy.optimizer` and `policy.scheduler`. Null: unless Megatron.")
+    activation_checkpointing: bool = key(False, "Save memory by computing activations again for gradients.")
+
+
+class MegatronConfig(Section):
+    enabled: bool = key(False, "Take the optimizer and schedule from this block. Megatron is not used.")
+    activation_checkpointing: bool = key(False, "Save memory by computing activations again for gradients.")
+    freeze_moe_router: bool = key(True, "Leave the routers of a mixture of experts untrained.")
+    optimizer: MegatronOptimizerConfig = MegatronOptimizerConfig()
+    scheduler: MegatronSchedulerConfig = MegatronSchedulerConfig()
+
+
+class PolicyConfig(Section):
+    model_name: str = key(_MODEL, "A hub id or a folder.", min_length=1)
+    hf_config_overrides: dict[str, Any] = key({}, "Changes to the model's transformers config.")
+    precision: Literal["float32", "bfloat16"] | None = key(
+        None, "The type to compute in. Null: bfloat16 on a GPU, float32 on a CPU."
+    )
+    max_total_sequence_length: int = key(_LENGTH, "The most tokens in a prompt and its reply.", gt=1)
+    train_global_batch_size: int = key(512, "Replies in one update. Must divide a step's replies.", gt=0)
+    train_micro_batch_size: int | None = key(
+        None, "A training pass holds at most the tokens of this many full-length sequences.", gt=0
+    )
+    logprob_batch_size: int | None = key(None, "The same bound for a pass with no gradient.", gt=0)
+    max_grad_norm: float | None = key(1.0, "The greatest gradient norm; null for no limit.", gt=0)
+    scheduler: list[SchedulerItem] | None = key(
+        None,
+        "Null for a constant rate; one `{name, kwargs}`; or a list of those and one `{milestones: [...]}`. "
+        "Names are `torch.optim.lr_scheduler.` plus `LinearLR`, `ConstantLR` or `CosineAnnealingLR`.",
+    )
+    optimizer: OptimizerConfig = OptimizerConfig()
+    tokenizer: TokenizerConfig = TokenizerConfig()
+    generation: GenerationConfig = GenerationConfig()
+    dynamic_batching: TokenBudgetConfig = TokenBudgetConfig()
+    sequence_packing: TokenBudgetConfig = TokenBudgetConfig()
+    dtensor_cfg: DtensorConfig = DtensorConfig()
+    megatron_cfg: MegatronConfig = MegatronConfig()
+
+    @field_validator("scheduler", mode="before")
+    @classmethod
+    def _as_list(cls, scheduler: Any) -> Any:
+        return [scheduler] if isinstance(scheduler, dict) else scheduler
+
+    @property
+    def optimizer_plan(self) -> OptimizerPlan:
+        if self.megatron_cfg.enabled:
+            return self.megatron_cfg.scheduler.plan(self.megatron_cfg.optimizer)
+        return self.optimizer.plan(self.scheduler)
+
+    @property
+    def grad_clip(self) -> float | None:
+        """The greatest gradient norm, or None for no limit."""
+        if self.megatron_cfg.enabled:
+            return self.megatron_cfg.optimizer.clip_grad or None
+        return self.max_grad_norm
+
+    @property
+    def activation_checkpointing(self) -> bool:
+        return (self.megatron_cfg if self.megatron_cfg.enabled else self.dtensor_cfg).activation_checkpointing
+
+    @property
+    def freeze_moe_router(self) -> bool:
+        return self.megatron_cfg.enabled and self.megatron_cfg.freeze_moe_router
+
+    @property
+    def train_token_budget(self) -> int | None:
+        """The recipe's bound on the tokens in a training pass, if it gives one."""
+        return self._budgets.train_mb_tokens or self._tokens_in(self.train_micro_batch_size)
+
+    @property
+    def logprob_token_budget(self) -> int | None:
+        """The recipe's bound on the tokens in a pass with no gradient, if it gives one."""
+        return self._budgets.logprob_mb_tokens or self._tokens_in(self.logprob_batch_size)
+
+    @property
+    def _budgets(self) -> TokenBudgetConfig:
+        blocks = (self.dynamic_batching, self.sequence_packing)
+        return next((block for block in blocks if block.enabled), TokenBudgetConfig())
+
+    def _tokens_in(self, sequences: int | None) -> int | None:
+        return sequences and sequences * self.max_total_sequence_length

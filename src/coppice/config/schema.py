@@ -1,0 +1,71 @@
+"""A whole recipe, typed, and the sections that say where a run happens and what it writes."""
+
+import re
+
+from pydantic import Field, field_validator
+
+from coppice.config.data import DataConfig
+from coppice.config.env import EnvConfig
+from coppice.config.grpo import GrpoConfig, LossConfig
+from coppice.config.policy import PolicyConfig
+from coppice.config.section import Section, key
+
+
+class LoggerConfig(Section):
+    log_dir: str = key("logs", "Each run writes a new `exp_NNN` folder here.", min_length=1)
+    num_val_samples_to_print: int = key(0, "Validation replies to show on the console.", ge=0)
+
+
+class CheckpointingConfig(Section):
+    enabled: bool = key(True, "Save the model.")
+    checkpoint_dir: str = key("results/grpo", "Holds a `step_N` folder for each save.", min_length=1)
+    save_period: int = key(10, "Steps between saves. The last step is saved too.", gt=0)
+    keep_top_k: int | None = key(3, "How many of the best to keep besides the latest; null for all.", ge=0)
+    metric_name: str | None = key("val:accuracy", "Ranks saves: `val:NAME`, `train:NAME`, or null for age.")
+    higher_is_better: bool = key(True, "The direction of that metric.")
+    save_optimizer: bool = key(True, "Save the optimizer's state with the weights.")
+    ft_save_period: int | None = key(None, "Steps between extra saves, kept only for recovery.", gt=0)
+    ft_keep_latest_k: int | None = key(None, "How many of those extra saves to keep.", ge=0)
+    checkpoint_must_save_by: str | None = key(None, 'Save and stop within this time: `"DD:HH:MM:SS"`.')
+
+    @field_validator("metric_name")
+    @classmethod
+    def _names_a_split(cls, name: str | None) -> str | None:
+        if name is not None and not re.fullmatch(r"(val|train):.+", name):
+            raise ValueError("should be val:NAME, train:NAME or null")
+        return name
+
+    @field_validator("checkpoint_must_save_by", mode="before")
+    @classmethod
+    def _is_a_duration(cls, text: object) -> object:
+        if text is not None and not re.fullmatch(r"[0-9]+(:[0-9]+){3}", str(text)):
+            raise ValueError('should be "DD:HH:MM:SS", in quotes')
+        return text
+
+    @property
+    def seconds_to_save(self) -> int | None:
+        """`checkpoint_must_save_by` in seconds."""
+        if self.checkpoint_must_save_by is None:
+            return None
+        days, hours, minutes, seconds = map(int, self.checkpoint_must_save_by.split(":"))
+        return ((days * 24 + hours) * 60 + minutes) * 60 + seconds
+
+
+class ClusterConfig(Section):
+    num_nodes: int = key(1, "Machines to run on.", gt=0)
+    gpus_per_node: int = key(1, "Devices on each machine. With no GPU, the CPU is the device.", gt=0)
+
+
+class Config(Section):
+    grpo: GrpoConfig = GrpoConfig()
+    loss_fn: LossConfig = LossConfig()
+    policy: PolicyConfig = PolicyConfig()
+    data: DataConfig = Field(default_factory=DataConfig)
+    env: dict[str, EnvConfig] = Field(default_factory=dict)  # only the blocks that a dataset names
+    logger: LoggerConfig = LoggerConfig()
+    checkpointing: CheckpointingConfig = CheckpointingConfig()
+    cluster: ClusterConfig = ClusterConfig()
+
+    def env_names(self) -> list[str]:
+        """The environments that any training, validation or default entry names."""
+        return self.data.env_names()
