@@ -1,0 +1,118 @@
+"""Calls reward functions by name in worker processes, where one that is stuck can be killed.
+
+The workers are fresh interpreters. multiprocessing would either fork torch's threads and memory, or run the
+user's script again in each worker.
+"""
+
+import asyncio
+import os
+import signal
+import socket
+import subprocess
+import sys
+from collections.abc import Mapping
+from contextlib import suppress
+from multiprocessing.connection import Connection
+from typing import Any
+
+from coppice.config.env import EnvConfig
+from coppice.envs.outcome import Fault, Outcome
+from coppice.envs.rewards import Reward
+from coppice.envs.seats import Seats
+
+_STARTUP_SECONDS = 120.0  # for imports, which do not count against a reply's deadline
+
+
+class Worker:
+    """One process at a time running `coppice.envs.worker`: a dead one is replaced at the next call."""
+
+    def __init__(self, specs: list[str], deadline: float) -> None:
+        self._specs = specs
+        self._deadline = deadline
+        self._process: subprocess.Popen[bytes] | None = None
+        self._ready = False
+
+    def start(self) -> None:
+        ours, theirs = socket.socketpair()
+        with ours, theirs:
+            self._process = subprocess.Popen(
+                [sys.executable, "-P", "-m", "coppice.envs.worker", str(theirs.fileno())],
+                stdin=subprocess.DEVNULL,
+                pass_fds=[theirs.fileno()],
+                env={"OMP_NUM_THREADS": "1", **os.environ, "PYTHONPATH": os.pathsep.join(map(str, sys.path))},
+                start_new_session=True,  # Ctrl-C is for the run to handle
+            )
+            self._pipe = Connection(ours.detach())
+        self._ready = False
+        self._pipe.send((self._specs, self._deadline))
+
+    async def prepare(self) -> Fault | None:
+        """Wait until a process has imported the functions."""
+        if self._process is None or (self._ready and self._process.poll() is not None):
+            self.stop()
+            self.start()
+        if not self._ready:
+            if fault := await self._receive(_STARTUP_SECONDS):
+                return Fault(f"could not be loaded in a worker process: it {fault.summary}", fault.detail)
+            self._ready = True
+        return None
+
+    async def call(self, spec: object, arguments: Mapping[str, Any]) -> Outcome:
+        self._pipe.send((spec, arguments))
+        return await self._receive(self._deadline)
+
+    async def _receive(self, seconds: float) -> Any:
+        loop, readable, descriptor = asyncio.get_running_loop(), asyncio.Event(), self._pipe.fileno()
+        loop.add_reader(descriptor, readable.set)
+        try:
+            with suppress(TimeoutError):
+                async with asyncio.timeout(seconds):
+                    await readable.wait()
+        except asyncio.CancelledError:
+            self.stop()  # its answer would otherwise be taken for the next reply's
+            raise
+        finally:
+            loop.remove_reader(descriptor)
+        if not self._pipe.poll():
+            self.stop()
+            return Fault.late(seconds)
+        try:
+            return self._pipe.recv()
+        except (EOFError, OSError):
+            return Fault(f"ended its worker process with exit status {self.stop()}")
+
+    def stop(self) -> int | None:
+        """Kill the process and whatever it started. Returns its exit status."""
+        process, self._process = self._process, None
+        if process is None:
+            return None
+        with suppress(ProcessLookupError, PermissionError):
+            os.killpg(process.pid, signal.SIGKILL)
+        self._pipe.close()
+        return process.wait()
+
+
+class ProcessCaller:
+    """One environment's workers."""
+
+    def __init__(self, block: EnvConfig, specs: list[str]) -> None:
+        self._workers = Seats(lambda: Worker(specs, block.deadline), block.num_workers)
+        self._broken: Fault | None = None
+
+    async def start(self) -> None:
+        """Let the first worker import while the model loads.
+
+        A coroutine, so that it runs in the loop's thread: a worker dies with the thread that started it.
+        """
+        self._workers.items[0].start()
+
+    async def call(self, reward: Reward, arguments: Mapping[str, Any]) -> Outcome:
+        async with self._workers.borrow() as worker:
+            if fault := self._broken or await worker.prepare():
+                self._broken = fault  # an import that failed would fail again, slowly, for every reply
+                return fault
+            return await worker.call(reward.function, arguments)
+
+    def close(self) -> None:
+        for worker in self._workers.items:
+            worker.stop()

@@ -1,0 +1,123 @@
+"""Finds an environment's reward functions and checks that they can be called."""
+
+import inspect
+import math
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, replace
+from numbers import Real
+from typing import Any
+
+from coppice.config.env import FROM_PYTHON, EnvConfig
+from coppice.config.imports import import_object
+from coppice.errors import InputError, Problem
+
+_ARGUMENTS = ("response", "messages", "answer", "row")
+_GRADERS = {
+    "hf_math_verify": "coppice.envs.symbolic:grade",
+    "dapo_math_verify": "coppice.envs.literal:grade_answer_line",
+    "english_multichoice": "coppice.envs.literal:grade_english_choice",
+    "multilingual_multichoice": "coppice.envs.literal:grade_multilingual_choice",
+}
+
+
+@dataclass(frozen=True)
+class Reward:
+    """One part of an environment's reward."""
+
+    name: str
+    weight: float
+    function: Callable[..., Any] | str  # an object is called in this process; a name, in a worker
+    asks: tuple[str, ...]
+    needs_answer: bool
+
+
+def is_async(function: object) -> bool:
+    return inspect.iscoroutinefunction(function) or inspect.iscoroutinefunction(type(function).__call__)
+
+
+def load_rewards(key: str, block: EnvConfig, passed: Any) -> list[Reward]:
+    """The parts of `block`'s reward, or those of `passed` if the caller gave functions from Python."""
+    entries: Any = [part.model_dump() for part in block.reward] if block.reward else "math"
+    if passed is not None:
+        entries = passed
+    if not isinstance(entries, list | tuple) or _is_weighted_pair(entries):
+        entries = [entries]
+    if not entries:
+        raise InputError.at(key, "is empty. Give at least one function.")
+    rewards: list[Reward] = []
+    problems: list[Problem] = []
+    for index, entry in enumerate(entries):
+        try:
+            reward = _load(f"{key}[{index}]" if len(entries) > 1 else key, entry, block)
+        except InputError as error:
+            problems += error.problems
+            continue
+        while any(reward.name == other.name for other in rewards):
+            reward = replace(reward, name=f"{reward.name}_{index + 1}")
+        rewards.append(reward)
+    if problems:
+        raise InputError(problems)
+    return rewards
+
+
+def _is_weighted_pair(entry: Any) -> bool:
+    return isinstance(entry, list | tuple) and len(entry) == 2 and isinstance(entry[1], Real)
+
+
+def _unpack(key: str, entry: Any) -> tuple[Any, float, str | None]:
+    """An entry's function, weight and name."""
+    if _is_weighted_pair(entry):
+        entry = {"function": entry[0], "weight": entry[1]}
+    elif not isinstance(entry, Mapping):
+        entry = {"function": entry}
+    if not {"function"} <= set(entry) <= {"function", "weight", "name"}:
+        raise InputError.at(key, "should have the key function, and may have weight and name.")
+    weight = entry.get("weight", 1.0)
+    if not isinstance(weight, Real) or not math.isfinite(weight):
+        raise InputError.at(key, "its weight should be a finite number.")
+    return entry["function"], float(weight), entry.get("name")
+
+
+def _load(key: str, entry: Any, block: EnvConfig) -> Reward:
+    given, weight, name = _unpack(key, entry)
+    if given == FROM_PYTHON:
+        message = "was passed from Python. Pass it to coppice.run again, or set this to file.py:function."
+        raise InputError.at(key, message)
+    if given == "math":
+        grader = block.math_verify_impl if block.verifier_type == "math" else block.verifier_type
+        return Reward(name or "math", weight, _GRADERS[grader], ("response", "messages", "answer"), True)
+
+    named = isinstance(given, str)
+    function = import_object(given, key) if named else given
+    if not callable(function) or inspect.isclass(function):
+        kind = "class" if inspect.isclass(function) else type(function).__name__
+        raise InputError.at(key, f"should be a function that scores one reply, not a {kind}.")
+    name = name or (given.rpartition(":")[2] if named else _name_of(function))
+    asks, needs_answer = _parameters(key, name, function)
+    in_worker = named and not is_async(function) and not given.startswith("__main__")
+    return Reward(name, weight, given if in_worker else function, asks, needs_answer)
+
+
+def _name_of(function: Any) -> str:
+    function = getattr(function, "func", function)  # functools.partial
+    name = getattr(function, "__name__", type(function).__name__)
+    return "reward" if name == "<lambda>" else name
+
+
+def _parameters(key: str, name: str, function: Callable[..., Any]) -> tuple[tuple[str, ...], bool]:
+    """The arguments that `function` asks for, and whether it cannot do without `answer`."""
+    remedy = f"A reward function scores one reply, and asks by name for any of: {', '.join(_ARGUMENTS)}."
+    try:
+        parameters = inspect.signature(function).parameters.values()
+    except (TypeError, ValueError):
+        raise InputError.at(key, f"{name} has no named parameters. {remedy}") from None
+    by_name = {p.name for p in parameters if p.kind in (p.POSITIONAL_OR_KEYWORD, p.KEYWORD_ONLY)}
+    asks = tuple(argument for argument in _ARGUMENTS if argument in by_name)
+    required = [
+        p.name for p in parameters if p.default is p.empty and p.kind not in (p.VAR_KEYWORD, p.VAR_POSITIONAL)
+    ]
+    if unknown := [parameter for parameter in required if parameter not in asks]:
+        raise InputError.at(key, f"{name} takes {', '.join(unknown)}, which cannot be passed to it. {remedy}")
+    if any(p.kind is p.VAR_KEYWORD for p in parameters):
+        asks = _ARGUMENTS
+    return asks, "answer" in required
