@@ -11,6 +11,7 @@ from coppice.config.grpo import (
 )
 from coppice.config.optimizer import MegatronSchedule, OptimizerPlan, Stage, StagedSchedule
 from coppice.config.policy import GenerationConfig, PolicyConfig, TokenizerConfig
+from coppice.config.recipe import Recipe, load_recipe
 from coppice.config.schema import CheckpointingConfig, ClusterConfig, Config, LoggerConfig
 
 __all__ = [
@@ -28,9 +29,11 @@ __all__ = [
     "MegatronSchedule",
     "OptimizerPlan",
     "PolicyConfig",
+    "Recipe",
     "RewardScalingConfig",
     "RewardShapingConfig",
     "Stage",
     "StagedSchedule",
     "TokenizerConfig",
+    "load_recipe",
 ]

@@ -45,7 +45,7 @@ class GrpoConfig(Section):
     reward_scaling: RewardScalingConfig = RewardScalingConfig()
     reward_shaping: RewardShapingConfig = RewardShapingConfig()
 
-    val_period: int | None = key(None, "Validate every so many steps; 0 for never. Null is 10.")
+    val_period: int = key(10, "Validate every so many steps, if there is a validation set; 0 for never.")
     val_start_at: int = key(-1, "No periodic validation before this step.")
     val_at_start: bool | None = key(None, "Validate at step 0. Null: yes, if there is a validation set.")
     val_at_end: bool | None = key(None, "Validate at the end. Null: yes, if there is a validation set.")
@@ -54,14 +54,10 @@ class GrpoConfig(Section):
     val_num_generations_per_prompt: int = key(1, "Replies sampled for each validation prompt.", gt=0)
 
     @property
-    def validation_period(self) -> int:
-        """Steps between validations when there is a validation set; 0 for none."""
-        return 10 if self.val_period is None else max(self.val_period, 0)
-
-    @property
     def asks_for_validation(self) -> bool:
         """Whether the recipe itself turns validation on, so that having no validation set is an error."""
-        return bool(self.val_at_start or self.val_at_end or (self.val_period or 0) > 0)
+        periodic = "val_period" in self.model_fields_set and self.val_period > 0
+        return bool(periodic or self.val_at_start or self.val_at_end)
 
 
 class LossConfig(Section):

@@ -68,4 +68,4 @@ class Config(Section):
 
     def env_names(self) -> list[str]:
         """The environments that any training, validation or default entry names."""
-        return self.data.env_names()
+        return self.data.env_names

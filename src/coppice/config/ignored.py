@@ -1,0 +1,80 @@
+"""Keys that are accepted and change nothing, because they only tune software that Coppice does not use."""
+
+from coppice.config.policy import BACKEND_BLOCKS
+from coppice.config.tree import Tree, get, path_of
+
+
+def expand(table: dict[str, str]) -> list[str]:
+    """{"a": "b c"} -> ["a.b", "a.c"]"""
+    return [f"{block}.{name}".lstrip(".") for block, names in table.items() for name in names.split()]
+
+
+# Block -> names in it. Whatever is inside one of these keys is ignored with it, unless it is refused.
+BACKEND_ONLY = {
+    "": "data_plane",
+    "grpo": """calculate_advantages_on_gpu debug_payload_metrics deduplicate_multimodal_data
+        invalid_tool_call_strategy num_val_generations_per_prompt penalize_invalid_tool_call
+        zero_variance_prompt_filtering""",
+    "policy": """activation_checkpointing_enabled dequantize_base_checkpoint disable_modelopt_layer_spec
+        generation_batch_size logprob_chunk_size make_sequence_length_divisible_by
+        offload_optimizer_for_logprob refit_buffer_size_gb""",
+    "policy.tokenizer": "use_fastokens",
+    "policy.optimizer.kwargs": """exp_avg_dtype exp_avg_sq_dtype foreach fused master_weights
+        store_param_remainders""",
+    "policy.dynamic_batching": "sequence_length_round",
+    "policy.sequence_packing": "algorithm fuse_loss microbatch_order sequence_length_round",
+    "policy.dtensor_cfg": """_v2 automodel_kwargs clear_cache_every_n_steps custom_parallel_plan
+        dp_replicate_size env_vars expert_parallel_size moe_parallelizer sequence_parallel""",
+    "policy.megatron_cfg": """_override_ apply_rope_fusion attention_backend bias_activation_fusion
+        calculate_per_token_loss checkpoint clear_memory_caches_before_refit converter_type cp_normalize
+        cuda_graph_impl cuda_graph_modules cuda_graph_warmup_steps defer_fp32_logits
+        distributed_data_parallel_config do_not_average_loss empty_unused_memory_level env_vars
+        expert_model_parallel_size expert_tensor_parallel_size fine_grained_activation_offloading
+        force_reconvert_from_hf fused_linear_logprobs_chunk_size gradient_accumulation_fusion
+        moe_enable_deepep moe_flex_dispatcher_backend moe_grouped_gemm moe_hybridep_num_sms
+        moe_per_layer_logging moe_permute_fusion moe_router_dtype moe_shared_expert_overlap
+        moe_token_dispatcher_type num_layers_in_first_pipeline_stage num_layers_in_last_pipeline_stage
+        offload_modules pipeline_dtype pipeline_model_parallel_size recompute_granularity recompute_modules
+        scale_loss_by_dp_cp_size sequence_parallel track_moe_metrics use_fused_linear_logprobs
+        use_fused_weighted_squared_relu use_gloo_process_groups""",
+    "policy.megatron_cfg.optimizer": """bf16 fp16 params_dtype sgd_momentum use_distributed_optimizer
+        use_precision_aware_optimizer""",
+    "policy.megatron_cfg.scheduler": "override_opt_param_scheduler",
+    "policy.generation": """dynamo_cfg port_range_high port_range_low refit_cfg refit_transport trtllm_kwargs
+        use_async_rollouts vllm_kwargs""",
+    "policy.generation.vllm_cfg": """async_engine cap_max_tokens_to_context enable_expert_parallel
+        enable_prefix_caching enable_vllm_metrics_logger enforce_eager env_vars expert_parallel_size
+        expose_http_server gpu_memory_utilization http_refit_api_key_env_var http_refit_server_port
+        http_server_serving_chat_kwargs limit_mm_per_prompt load_format pipeline_parallel_size
+        reasoning_parser_plugin reset_encoder_cache_after_weight_update skip_tokenizer_init use_deep_gemm
+        use_tqdm vllm_metrics_logger_interval zmq_refit_server_port""",
+    "policy.generation.sglang_cfg": """allow_auto_truncate disable_cuda_graph disable_piecewise_cuda_graph
+        dp_size dtype ep_size max_running_requests mem_fraction_static model_path pp_size random_seed
+        sglang_router_config sglang_server_config skip_server_warmup""",
+    "policy.generation.trtllm_cfg": """async_engine gpu_memory_utilization in_flight_weight_updates
+        max_batch_size max_num_tokens moe_expert_parallel_size moe_tensor_parallel_size precision
+        recompute_kv_cache_after_weight_updates""",
+    "policy.generation.mcore_generation_config": """activation_checkpointing block_size_tokens buffer_size_gb
+        context_parallel_size cuda_graph_impl enable_chunked_prefill enable_prefix_caching
+        expert_model_parallel_size expert_tensor_parallel_size expose_http_server inference_cuda_graph_scope
+        inference_grouped_gemm_backend inference_moe_token_dispatcher_type kv_cache_management_mode
+        mamba_inference_ssm_states_dtype materialize_only_last_token_logits max_tokens moe_router_dtype
+        moe_router_group_topk moe_router_num_groups num_cuda_graphs num_speculative_tokens parsers
+        pipeline_model_parallel_size refit_backend sequence_parallel transformer_impl unified_memory_level
+        use_cuda_graphs_for_non_decode_steps""",
+    "logger": "gpu_monitoring monitor_gpus",
+    "checkpointing": "model_save_format save_consolidated",
+    "cluster": "master_port_range_high master_port_range_low segment_size",
+}
+
+
+def unselected_blocks(tree: Tree) -> list[str]:
+    """The blocks of the training and generation backends that this recipe does not select."""
+    if get(tree, path_of("policy.megatron_cfg.enabled")):
+        training = ["policy.dtensor_cfg", "policy.optimizer", "policy.scheduler"]
+    else:
+        training = ["policy.megatron_cfg"]
+    backend = str(get(tree, path_of("policy.generation.backend")))
+    selected, _ = BACKEND_BLOCKS.get(backend, BACKEND_BLOCKS["vllm"])
+    others = sorted({block for block, _ in BACKEND_BLOCKS.values()} - {selected})
+    return training + [f"policy.generation.{block}" for block in others]

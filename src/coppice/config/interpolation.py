@@ -1,0 +1,100 @@
+"""Resolves `${...}`, and fills in the keys whose default is another key's value."""
+
+import operator
+from collections.abc import Callable
+from functools import partial, reduce
+from typing import Any
+
+from omegaconf import OmegaConf
+from omegaconf.errors import OmegaConfBaseException
+
+from coppice.config.policy import BACKEND_BLOCKS
+from coppice.config.schema import Config
+from coppice.config.tree import MISSING, KeyPath, Tree, get, key_of, leaves, merged, path_of, remove
+from coppice.errors import InputError, Problem
+
+_LENGTH = "${policy.max_total_sequence_length}"
+_DECAY = "${policy.megatron_cfg.optimizer.weight_decay}"
+
+DERIVED = {
+    "grpo.adv_estimator.normalize_rewards": "${grpo.normalize_rewards}",
+    "grpo.adv_estimator.use_leave_one_out_baseline": "${grpo.use_leave_one_out_baseline}",
+    "grpo.reward_shaping.max_response_length": _LENGTH,
+    "policy.train_global_batch_size": "${mul:${grpo.num_prompts_per_step},${grpo.num_generations_per_prompt}}",
+    "policy.logprob_batch_size": "${policy.train_micro_batch_size}",
+    "policy.tokenizer.name": "${policy.model_name}",
+    "policy.generation.max_new_tokens": _LENGTH,
+    **{f"policy.generation.{block}.{cap}": _LENGTH for block, cap in BACKEND_BLOCKS.values()},
+    "policy.megatron_cfg.optimizer.clip_grad": "${policy.max_grad_norm}",
+    "policy.megatron_cfg.scheduler.start_weight_decay": _DECAY,
+    "policy.megatron_cfg.scheduler.end_weight_decay": _DECAY,
+    "data.max_input_seq_length": _LENGTH,
+}
+_ARITHMETIC = {"add": operator.add, "mul": operator.mul, "div": operator.truediv, "max": max}
+
+
+def resolve(written: Tree) -> tuple[Tree, set[str], list[Problem]]:
+    """The recipe with plain values only, the keys that were derived, and the values that had to go."""
+    defaults = Config().model_dump(mode="json")
+    tree = merged({}, written)
+    for path, value in list(leaves(tree)):
+        if value is None and isinstance(get(defaults, path), dict):  # a heading with nothing under it
+            remove(tree, path)
+    derived = {key for key, source in DERIVED.items() if _fill(tree, path_of(key), source)}
+
+    context = _context(merged(defaults, tree))
+    problems = []
+    for path, value in list(leaves(tree)):
+        if "${" not in str(value) and value != MISSING:
+            continue
+        try:
+            get(tree, path[:-1])[path[-1]] = _value_at(context, path)
+        except (OmegaConfBaseException, RecursionError) as error:
+            remove(tree, path)
+            if key_of(path) not in derived:  # otherwise the fault is in its source, and is reported there
+                problems.append(Problem(key_of(path), _explain(value, error)))
+    return tree, derived, problems
+
+
+def _fill(tree: Tree, path: KeyPath, source: str) -> bool:
+    block = tree
+    for name in path[:-1]:
+        block = block.setdefault(name, {})
+        if not isinstance(block, dict):
+            return False
+    if block.get(path[-1]) is not None:
+        return False
+    block[path[-1]] = source
+    return True
+
+
+def _context(tree: Tree) -> Any:
+    for name, function in _ARITHMETIC.items():
+        OmegaConf.register_new_resolver(name, partial(_calculate, function), replace=True)
+    try:
+        return OmegaConf.create(tree)
+    except OmegaConfBaseException as error:
+        raise InputError.at(str(error.full_key or ""), str(error).splitlines()[0]) from None
+
+
+def _calculate(function: Callable[..., float], a: Any, b: Any) -> float:
+    return function(_number(a), _number(b))
+
+
+def _number(value: Any) -> float:
+    """Environment variables arrive as text, which `*` would repeat."""
+    return value if isinstance(value, int | float) else int(value) if str(value).isdigit() else float(value)
+
+
+def _value_at(context: Any, path: KeyPath) -> Any:
+    value = reduce(operator.getitem, path, context)
+    if OmegaConf.is_config(value):
+        return OmegaConf.to_container(value, resolve=True, throw_on_missing=True)
+    return value
+
+
+def _explain(value: Any, error: Exception) -> str:
+    if value == MISSING:
+        return f"is marked {MISSING}, so it needs a value. Set it in the recipe or by an override."
+    reason = str(error).splitlines()[0].rpartition("while resolving interpolation: ")[2].strip('"')
+    return f"{value} cannot be resolved: {reason}. Correct it, or write the value itself."

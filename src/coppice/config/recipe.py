@@ -1,0 +1,142 @@
+"""From a recipe's name and overrides to a checked config: inherit, override, resolve, validate."""
+
+import re
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from coppice.config.data import check_data
+from coppice.config.env import check_envs
+from coppice.config.files import find_recipe, layered, read_recipe
+from coppice.config.ignored import BACKEND_ONLY, expand, unselected_blocks
+from coppice.config.interpolation import resolve
+from coppice.config.overrides import apply_override
+from coppice.config.refusals import OTHER_ALGORITHMS, refused
+from coppice.config.rules import conflicts
+from coppice.config.schema import Config
+from coppice.config.tree import KeyPath, Tree, get, key_of, leaves, merged, path_of, remove, within
+from coppice.config.validation import validate
+from coppice.errors import InputError, Problem
+
+_SWITCHES = ("policy.dtensor_cfg.enabled", "policy.megatron_cfg.enabled")
+
+
+@dataclass(frozen=True)
+class Recipe:
+    algorithm: str
+    config: Config
+    resolved: Tree  # plain values, defaults included; as a recipe it gives `config` again
+    ignored: list[str]  # keys that the recipe sets and that change nothing
+
+
+def load_recipe(
+    recipe: str | Path, overrides: Sequence[str] = (), patch: Mapping[str, Any] | None = None
+) -> Recipe:
+    """Load a YAML file or a bundled recipe, merge `patch` over it, then apply `overrides` in order.
+
+    Raises `InputError` with everything that is wrong.
+    """
+    written, own, problems = _compose(find_recipe(recipe), overrides, patch or {})
+    for name in OTHER_ALGORITHMS:
+        if written.get(name) is not None:
+            raise InputError.at(name, f"{name} recipes are not available. Use one with a grpo section.")
+    if "grpo" not in written:
+        problems.append(
+            Problem("grpo", "is missing. A recipe names its algorithm by a section: add `grpo: {}`.")
+        )
+
+    tree, derived, unresolved = resolve(written)
+    unselected = unselected_blocks(tree)
+    config, invalid = validate(tree)
+    problems += unresolved + [problem for problem in invalid if problem.key not in derived]
+    problems += refused(tree, unselected)
+    broken = [problem.key for problem in unresolved + invalid]
+    problems += [problem for problem in conflicts(config, tree) if not _mentions(problem, broken)]
+
+    inherited = {key_of(path): path for path, _ in leaves(tree) if not _written_here(path, own)}
+    config, dataset_problems, ignored = _with_datasets(config, tree, inherited, broken)
+    if problems := problems + dataset_problems:
+        raise InputError(dict.fromkeys(problems))
+
+    unused = (*expand(BACKEND_ONLY), *unselected)
+    keys = (key_of(path) for path, _ in leaves(written))
+    ignored += [key for key in keys if within(key, *unused) and key not in _SWITCHES]
+    return Recipe("grpo", config, _as_recipe(config, tree, derived), sorted(set(ignored)))
+
+
+def _compose(
+    path: Path, overrides: Sequence[str], patch: Mapping[str, Any]
+) -> tuple[Tree, set[KeyPath], list[Problem]]:
+    """The recipe with every layer applied, the paths that the user wrote, and the bad overrides."""
+    tree, in_file = read_recipe(path)
+    tree = layered(tree, patch)
+    later = {path for path, _ in leaves(merged({}, patch)) if path}
+    problems = []
+    for override in overrides:
+        try:
+            later.update(apply_override(tree, override))
+        except InputError as error:
+            problems += error.problems
+    # A file's options were written for the file's dataset. Once that is swapped, they count as inherited.
+    swapped = {path[:-1] for path in later if path[-1] in ("dataset_name", "data_path")}
+    return tree, later | {path for path, _ in leaves(in_file) if path[:-1] not in swapped}, problems
+
+
+def _written_here(path: KeyPath, own: set[KeyPath]) -> bool:
+    return any(path[:end] in own for end in range(3, len(path) + 1))
+
+
+def _mentions(problem: Problem, keys: Sequence[str]) -> bool:
+    """Whether a conflict rests on a key that was invalid, and so was judged by its default."""
+    named = re.findall(r"\w+(?:\.\w+)+", str(problem))
+    return any(within(key, name) or within(name, key) for key in keys for name in named)
+
+
+def _with_datasets(
+    config: Config, tree: Tree, inherited: Mapping[str, KeyPath], broken: Sequence[str]
+) -> tuple[Config, list[Problem], list[str]]:
+    """Check `data` and add the `env` blocks that it names. Also returns the problems and ignored keys."""
+    problems, ignored = check_data(config.data, set(inherited))
+    blocks = tree.get("env", {})
+    if not isinstance(blocks, dict):
+        return config, [*problems, Problem("env", "should hold named blocks, such as `math: {}`.")], ignored
+    env, env_problems, env_ignored = check_envs(blocks, config.env_names())
+    if any(within(key, "data") for key in broken):  # the entry that names a block may have been lost
+        env_problems = [
+            problem for problem in env_problems if within(problem.key, *map("env.{}".format, env))
+        ]
+    # A saved recipe has no parent, so there an option that does not apply would be an error.
+    for key in ignored:
+        if key in inherited and within(key, "data.train", "data.validation"):
+            remove(tree, inherited[key])
+    data = validate({"data": tree["data"]})[0].data
+    return (
+        config.model_copy(update={"data": data, "env": env}),
+        problems + env_problems,
+        ignored + env_ignored,
+    )
+
+
+def _as_recipe(config: Config, tree: Tree, derived: set[str]) -> Tree:
+    """What the recipe wrote, and every default that is in use."""
+    typed = config.model_dump(mode="json")
+    for key in derived:
+        remove(tree, path_of(key))
+    for key in unselected_blocks(tree):
+        remove(typed, path_of(key))
+        if all(value == {} for _, value in leaves(get(tree, path_of(key)))):
+            remove(tree, path_of(key))
+    held_out = any(entry.split_validation_size for entry in config.data.train_entries)
+    if not (held_out or config.data.validation_entries or "val_period" in config.grpo.model_fields_set):
+        del typed["grpo"]["val_period"]  # written out, it would ask for validation
+    return _escaped(merged(merged(typed, tree), typed))
+
+
+def _escaped(node: Any) -> Any:
+    """Keep a literal `${` from being resolved when the recipe is read again."""
+    if isinstance(node, dict):
+        return {name: _escaped(value) for name, value in node.items()}
+    if isinstance(node, list | tuple):
+        return [_escaped(item) for item in node]
+    return re.sub(r"(\\*)\$\{", r"\1\1\\${", node) if isinstance(node, str) else node

@@ -1,0 +1,116 @@
+"""The features that a NeMo RL recipe can turn on and Coppice refuses, each by name."""
+
+import json
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from coppice.config.tree import Tree, get, path_of, within
+from coppice.errors import Problem
+
+OTHER_ALGORITHMS = ("ppo", "sft", "dpo", "rm", "distillation", "eval")
+
+
+@dataclass(frozen=True)
+class Refusal:
+    feature: str
+    key: str
+    allowed: tuple[Any, ...]  # besides null; the first is the one to suggest
+
+
+def _rows(feature: str, keys: str, *allowed: Any) -> list[Refusal]:
+    return [Refusal(feature, key, allowed) for key in keys.split()]
+
+
+_DTENSOR, _MEGATRON, _GENERATION = "policy.dtensor_cfg", "policy.megatron_cfg", "policy.generation"
+_VLLM = f"{_GENERATION}.vllm_cfg"
+
+REFUSALS = [
+    *_rows("another advantage estimator", "grpo.adv_estimator.name", "grpo"),
+    *_rows("dynamic sampling", "grpo.use_dynamic_sampling", False),
+    *_rows("dynamic sampling", "grpo.batch_multiplier", 1),
+    *_rows("multi-turn training", "grpo.max_rollout_turns", 1),
+    *_rows("masking by logprob error", "grpo.seq_logprob_error_threshold"),
+    *_rows("early stopping", "grpo.stop_at_validation_metric grpo.stop_at_validation_threshold"),
+    *_rows("asynchronous training", "grpo.async_grpo.enabled", False),
+    *_rows("the single-controller loop", "async_rl"),
+    *_rows("distillation", "on_policy_distillation.enabled", False),
+    *_rows("NeMo Gym", "grpo.invalid_tool_call_advantage grpo.malformed_thinking_advantage"),
+    *_rows("NeMo Gym", "reward_penalties.penalize_duplicated_reasoning", False),
+    *_rows("NeMo Gym", "reward_penalties.penalize_empty_final_answer", False),
+    *_rows("NeMo Gym", "reward_penalties.penalize_malformed_think_tag", False),
+    *_rows("NeMo Gym", "reward_penalties.penalize_unwanted_tokens", False),
+    *_rows("LoRA", f"{_DTENSOR}.lora_cfg.enabled {_MEGATRON}.peft.enabled", False),
+    *_rows("a reward-model head", "policy.reward_model_cfg.enabled", False),
+    *_rows("a draft model", "policy.draft.enabled", False),
+    *_rows("router replay", "policy.router_replay.enabled", False),
+    *_rows("multi-token prediction", f"{_MEGATRON}.mtp_num_layers", 0),
+    *_rows("expert load balancing", f"{_MEGATRON}.moe_router_load_balancing_type", "none"),
+    *_rows("expert load balancing", f"{_MEGATRON}.moe_router_bias_update_rate", 0),
+    *_rows("a weight decay schedule", f"{_MEGATRON}.scheduler.weight_decay_incr_style", "constant"),
+    *_rows("a backend's own model config", f"{_MEGATRON}.model_overrides", None, {}),
+    *_rows("a backend's own model config", f"{_GENERATION}.vllm_kwargs.hf_overrides", None, {}),
+    *_rows("a Megatron checkpoint", "checkpointing.pretrained_checkpoint"),
+    *_rows("banning words", f"{_GENERATION}.bad_words", None, []),
+    *_rows("raw sampler logprobs", f"{_VLLM}.logprobs_mode", "processed_logprobs"),
+    *_rows(
+        "quantisation", f"policy.quant_cfg {_GENERATION}.quant_cfg {_GENERATION}.vllm_kwargs.quantization"
+    ),
+    *_rows("quantisation", f"{_GENERATION}.real_quant {_MEGATRON}.fp8_cfg.enabled", False),
+    *_rows("quantisation", f"{_VLLM}.precision", "bfloat16", "float32"),
+    *_rows("quantisation", f"{_VLLM}.kv_cache_dtype", "auto"),
+    *_rows("multimodal training", f"policy.is_vlm {_MEGATRON}.radio_force_cpe_eval_mode", False),
+    *_rows("multimodal training", f"policy.tokenizer.audio policy.tokenizer.video {_VLLM}.video"),
+    *_rows("freezing layers", f"{_MEGATRON}.freeze_config {_DTENSOR}.automodel_kwargs.freeze_config"),
+    *_rows("freezing layers", f"{_MEGATRON}.freeze_vision_model {_MEGATRON}.freeze_vision_projection", False),
+    *_rows("freezing layers", f"{_MEGATRON}.freeze_sound_encoder {_MEGATRON}.freeze_sound_projection", False),
+    *_rows("more than one device", "cluster.num_nodes cluster.gpus_per_node", 1),
+    *_rows(
+        "tensor parallelism", f"{_DTENSOR}.tensor_parallel_size {_MEGATRON}.tensor_model_parallel_size", 1
+    ),
+    *_rows("tensor parallelism", f"{_VLLM}.tensor_parallel_size {_GENERATION}.sglang_cfg.tp_size", 1),
+    *_rows("tensor parallelism", f"{_GENERATION}.trtllm_cfg.tensor_parallel_size", 1),
+    *_rows("tensor parallelism", f"{_GENERATION}.mcore_generation_config.tensor_model_parallel_size", 1),
+    *_rows("context parallelism", f"{_DTENSOR}.context_parallel_size {_MEGATRON}.context_parallel_size", 1),
+    *_rows("generation on its own devices", f"{_GENERATION}.colocated.enabled", True),
+    *_rows("CPU offload", f"{_DTENSOR}.cpu_offload {_MEGATRON}.optimizer.optimizer_cpu_offload", False),
+    *_rows("an outside logger", "logger.wandb_enabled logger.tensorboard_enabled", False),
+    *_rows("an outside logger", "logger.mlflow_enabled logger.swanlab_enabled", False),
+]
+
+# The settings of those features, by block. They are accepted, because nothing reads them while it is off.
+_LORA = "alpha dim dropout dropout_position exclude_modules target_modules"
+DORMANT = {
+    "": "on_policy_distillation",
+    "grpo": "dynamic_sampling_max_gen_batches",
+    "grpo.adv_estimator": "minus_baseline reward_weights",
+    "grpo.async_grpo": """in_flight_weight_updates max_generation_failures max_trajectory_age_steps
+        recompute_kv_cache_after_weight_updates""",
+    "reward_penalties": "token_ids",
+    "policy": "quant_batch_size quant_calib_data quant_calib_size quant_sequence_length",
+    "policy.draft": "aux_layer_indices loss_weight model_name num_layers",
+    "policy.reward_model_cfg": "reward_model_type",
+    f"{_DTENSOR}.lora_cfg": f"{_LORA} lora_A_init match_all_linear use_triton",
+    _MEGATRON: """moe_aux_loss_coeff moe_router_enable_expert_bias mtp_detach_heads mtp_loss_scaling_factor
+        mtp_use_repeated_layer""",
+    f"{_MEGATRON}.peft": f"{_LORA} a2a_experimental lora_A_init_method lora_B_init_method lora_dtype",
+    f"{_MEGATRON}.fp8_cfg": "fp8 fp8_param fp8_recipe",
+    f"{_MEGATRON}.optimizer": "optimizer_offload_fraction overlap_cpu_optimizer_d2h_h2d",
+    _GENERATION: "real_quant_export_cpu_offload real_quant_ignore",
+    f"{_GENERATION}.colocated.resources": "gpus_per_node num_nodes",
+    _VLLM: "is_mx num_first_layers_in_bf16 num_last_layers_in_bf16 quantization_ignored_layer_kws",
+    "logger": "mlflow swanlab tensorboard wandb",
+}
+
+
+def refused(tree: Tree, unselected: Sequence[str]) -> Iterator[Problem]:
+    """One problem for each refused key that is turned on, outside the `unselected` blocks."""
+    for row in REFUSALS:
+        value = get(tree, path_of(row.key))
+        if value is not None and value not in row.allowed and not within(row.key, *unselected):
+            yield Problem(row.key, f"{row.feature} is not available. Run without it: {switch_off(row)}")
+
+
+def switch_off(row: Refusal) -> str:
+    """The override that makes a recipe acceptable."""
+    return f"{row.key}={json.dumps(row.allowed[0] if row.allowed else None)}".replace('"', "")

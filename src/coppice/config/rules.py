@@ -1,0 +1,140 @@
+"""Settings that are each valid but cannot go together, or that would train nothing."""
+
+from collections.abc import Iterator
+
+from coppice.config.grpo import GrpoConfig, LossConfig
+from coppice.config.policy import PolicyConfig
+from coppice.config.schema import Config
+from coppice.config.tree import Tree, get, path_of
+from coppice.errors import Problem
+
+# Keys outside the schema that only `_restatements` reads: they can repeat another key, and no more.
+RESTATED = {
+    "grpo": "skip_reference_policy_logprobs_calculation",
+    "policy.generation": "val_temperature val_top_k val_top_p",
+}
+
+
+def conflicts(config: Config, tree: Tree) -> Iterator[Problem]:
+    """Each problem names in full every key that it depends on."""
+    yield from _steps(config.grpo)
+    yield from _rewards(config.grpo)
+    yield from _updates(config)
+    yield from _ratio(config.loss_fn)
+    yield from _truncation(config.loss_fn)
+    yield from _backends(config.policy)
+    yield from _schedule(config.policy)
+    yield from _restatements(config, tree)
+
+
+def _steps(grpo: GrpoConfig) -> Iterator[Problem]:
+    for name in ("max_num_epochs", "max_num_steps"):
+        if (bound := getattr(grpo, name)) <= 0:
+            message = (
+                f"is {bound}, so nothing would be trained. Give 1 or more; for no limit, a large number."
+            )
+            yield Problem(f"grpo.{name}", message)
+    if grpo.num_generations_per_prompt == 1:
+        message = "is 1, but GRPO learns by comparing replies to the same prompt. Give 2 or more."
+        yield Problem("grpo.num_generations_per_prompt", message)
+
+
+def _rewards(grpo: GrpoConfig) -> Iterator[Problem]:
+    low, high = grpo.advantage_clip_low, grpo.advantage_clip_high
+    if low is not None and high is not None and low >= high:
+        yield Problem(
+            "grpo.advantage_clip_low", f"should be below grpo.advantage_clip_high, which is {high}."
+        )
+    scaling = grpo.reward_scaling
+    if scaling.enabled and scaling.source_min >= scaling.source_max:
+        message = f"should be below grpo.reward_scaling.source_max, which is {scaling.source_max}."
+        yield Problem("grpo.reward_scaling.source_min", message)
+    if scaling.enabled and scaling.target_min == scaling.target_max:
+        message = "equals grpo.reward_scaling.target_max, so all rewards would be equal. Change one of them."
+        yield Problem("grpo.reward_scaling.target_min", message)
+
+
+def _updates(config: Config) -> Iterator[Problem]:
+    replies = config.grpo.num_prompts_per_step * config.grpo.num_generations_per_prompt
+    batch = config.policy.train_global_batch_size
+    step = f"a step's {replies} replies (grpo.num_prompts_per_step x grpo.num_generations_per_prompt)"
+    remedy = f"For one update a step, set policy.train_global_batch_size={replies}"
+    if replies % batch:
+        yield Problem("policy.train_global_batch_size", f"is {batch}, which does not divide {step}. {remedy}")
+    elif config.loss_fn.force_on_policy_ratio and batch != replies:
+        yield Problem("loss_fn.force_on_policy_ratio", f"needs a single update to take {step}. {remedy}")
+
+
+def _ratio(loss: LossConfig) -> Iterator[Problem]:
+    if loss.sequence_level_importance_ratios and loss.token_level_loss:
+        message = "averages over replies, not tokens. Also set loss_fn.token_level_loss=false"
+        yield Problem("loss_fn.sequence_level_importance_ratios", message)
+    if not loss.use_cispo:
+        return
+    if not loss.token_level_loss:
+        yield Problem("loss_fn.use_cispo", "averages over tokens. Also set loss_fn.token_level_loss=true")
+    for name in (
+        "ratio_clip_c",
+        "sequence_level_importance_ratios",
+        "force_on_policy_ratio",
+        "disable_ppo_ratio",
+    ):
+        if getattr(loss, name):
+            yield Problem("loss_fn.use_cispo", f"cannot go with loss_fn.{name}. Turn one of them off.")
+
+
+def _truncation(loss: LossConfig) -> Iterator[Problem]:
+    stem = "loss_fn.truncated_importance_sampling"
+    kind = loss.truncated_importance_sampling_type
+    low, high = loss.truncated_importance_sampling_ratio_min, loss.truncated_importance_sampling_ratio
+    if kind is None:
+        if high is not None:
+            yield Problem(f"{stem}_ratio", f"needs {stem}_type: tis, icepop or seq-mask-tis.")
+        return
+    if not loss.use_importance_sampling_correction:
+        yield Problem(f"{stem}_type", "needs loss_fn.use_importance_sampling_correction=true")
+    if high is None:
+        yield Problem(f"{stem}_type", f"needs an upper bound. Set {stem}_ratio.")
+    if low is None and kind != "tis":
+        yield Problem(f"{stem}_type", f"{kind} needs a lower bound. Set {stem}_ratio_min.")
+    if low is not None and high is not None and low > high:
+        yield Problem(f"{stem}_ratio_min", f"should not exceed {stem}_ratio, which is {high}.")
+    if kind == "seq-mask-tis" and loss.sequence_level_importance_ratios:
+        message = f"{kind} cannot go with loss_fn.sequence_level_importance_ratios. Use tis or icepop."
+        yield Problem(f"{stem}_type", message)
+
+
+def _backends(policy: PolicyConfig) -> Iterator[Problem]:
+    if policy.dtensor_cfg.enabled == policy.megatron_cfg.enabled:
+        message = "equals policy.megatron_cfg.enabled. Make just one true: it says whose optimizer counts."
+        yield Problem("policy.dtensor_cfg.enabled", message)
+    if policy.dynamic_batching.enabled and policy.sequence_packing.enabled:
+        message = "cannot go with sequence packing. Set policy.sequence_packing.enabled=false"
+        yield Problem("policy.dynamic_batching.enabled", message)
+
+
+def _schedule(policy: PolicyConfig) -> Iterator[Problem]:
+    if policy.megatron_cfg.enabled:
+        stem, schedule = "policy.megatron_cfg.scheduler", policy.megatron_cfg.scheduler
+        if schedule.start_weight_decay != schedule.end_weight_decay:
+            yield Problem(f"{stem}.start_weight_decay", f"should equal {stem}.end_weight_decay.")
+        end = schedule.lr_decay_iters
+        if schedule.lr_decay_style == "cosine" and end is not None and end <= schedule.lr_warmup_iters:
+            yield Problem(f"{stem}.lr_decay_iters", f"should be above {stem}.lr_warmup_iters.")
+    elif policy.scheduler:
+        stages = sum(item.name is not None for item in policy.scheduler)
+        milestones = [step for item in policy.scheduler for step in item.milestones or ()]
+        if len(milestones) != stages - 1 or milestones != sorted(milestones):
+            message = f"has {stages} stages and milestones {milestones}. Give one between each two, in order."
+            yield Problem("policy.scheduler", message)
+
+
+def _restatements(config: Config, tree: Tree) -> Iterator[Problem]:
+    skip = "grpo.skip_reference_policy_logprobs_calculation"
+    if get(tree, path_of(skip)) and config.loss_fn.reference_policy_kl_penalty:
+        yield Problem(skip, f"loss_fn.reference_policy_kl_penalty needs those logprobs. Set {skip}=false")
+    for name in ("temperature", "top_k", "top_p"):
+        key = f"policy.generation.val_{name}"
+        if get(tree, path_of(key)) not in (None, -1, getattr(config.policy.generation, name)):
+            message = f"differs from policy.generation.{name}, which validation also uses. Set {key}=null"
+            yield Problem(key, message)

@@ -1,0 +1,121 @@
+"""Types a resolved recipe, and turns every way in which it fails into a message."""
+
+import json
+import re
+from collections.abc import Iterator, Mapping
+from difflib import get_close_matches
+from typing import Any
+
+from pydantic import BaseModel, ValidationError
+from pydantic.fields import FieldInfo
+
+from coppice.config.ignored import BACKEND_ONLY, expand
+from coppice.config.optimizer import OPTIMIZERS, SCHEDULERS, SchedulerItem
+from coppice.config.refusals import DORMANT, OTHER_ALGORITHMS, REFUSALS
+from coppice.config.rules import RESTATED
+from coppice.config.schema import Config
+from coppice.config.tree import KeyPath, Tree, get, key_of, path_of, remove, within
+from coppice.errors import Problem
+
+
+def schema_keys(model: type[BaseModel], prefix: str = "") -> Iterator[tuple[str, FieldInfo]]:
+    """Every key of `model` that holds a value, and its field."""
+    for name, field in model.model_fields.items():
+        if isinstance(field.annotation, type) and issubclass(field.annotation, BaseModel):
+            yield from schema_keys(field.annotation, f"{prefix}{name}.")
+        else:
+            yield prefix + name, field
+
+
+def _with_blocks(keys: set[str]) -> set[str]:
+    return {key.rsplit(".", cuts)[0] for key in keys for cuts in range(key.count(".") + 1)}
+
+
+_TYPED = _with_blocks({key for key, _ in schema_keys(Config)})
+_UNTYPED = {row.key for row in REFUSALS}.union(*map(expand, (BACKEND_ONLY, DORMANT, RESTATED))) - _TYPED
+_UNTYPED_BLOCKS = _with_blocks(_UNTYPED) - _UNTYPED - _TYPED
+_ARGUMENTS = {
+    *(key for _, model in OPTIMIZERS.values() for key, _ in schema_keys(model, "policy.optimizer.kwargs.")),
+    *(key for model in SCHEDULERS.values() for key, _ in schema_keys(model, "policy.scheduler.kwargs.")),
+    *(key for key, _ in schema_keys(SchedulerItem, "policy.scheduler.")),
+}
+_KNOWN = _TYPED | _UNTYPED | _UNTYPED_BLOCKS | _ARGUMENTS | {"defaults", *OTHER_ALGORITHMS}
+
+
+def validate(tree: Tree) -> tuple[Config, list[Problem]]:
+    """Type all but `env`. A bad value gives way to its default, so that the rest can still be checked."""
+    problems: list[Problem] = []
+    typed = _typed_part({name: section for name, section in tree.items() if name != "env"}, (), problems)
+    while True:
+        try:
+            return Config.model_validate(typed), problems
+        except ValidationError as error:
+            for detail in error.errors():
+                problems.append(_problem(detail))
+                _discard(typed, detail["loc"])
+
+
+def _typed_part(block: Tree, path: KeyPath, problems: list[Problem]) -> Tree:
+    """A copy of `block` without the known keys that the schema does not hold."""
+    kept = {}
+    for name, value in block.items():
+        here = (*path, name)
+        key = key_of(here)
+        if key in _UNTYPED and "." not in str(name):
+            continue
+        if isinstance(value, dict):
+            value = _typed_part(value, here, problems)
+        if key not in _UNTYPED_BLOCKS:
+            kept[name] = value
+        elif isinstance(value, dict):
+            problems += [_unknown((*here, stray)) for stray in value]
+        elif value is not None:
+            problems.append(Problem(key, f"should be a block of keys, not {_shown(value)}."))
+    return kept
+
+
+def _discard(typed: Tree, path: KeyPath) -> None:
+    """Remove the deepest key on `path` that is there. A list goes whole: its items depend on each other."""
+    end = 1
+    while end < len(path) and isinstance(block := get(typed, path[:end]), dict) and path[end] in block:
+        end += 1
+    remove(typed, path[:end])
+
+
+def _problem(detail: Mapping[str, Any]) -> Problem:
+    path, kind = detail["loc"], detail["type"]
+    if kind in ("extra_forbidden", "invalid_key"):
+        return _unknown(path)
+    if kind == "missing":
+        return Problem(key_of(path), "is needed. Give it a value.")
+    expected = re.sub(r"^(Input|String|Tuple|Value error,) ", "", detail["msg"])
+    expected = re.sub(r", (unable to|got a) .*| after validation.*", "", expected).replace("a valid ", "a ")
+    if kind in ("model_type", "dict_type"):
+        expected = "should be a block of keys"
+    hint = " To give nothing, write null." if detail["input"] in ("None", "none") else ""
+    expected = expected.replace("a integer", "a whole number")
+    return Problem(key_of(path), f"is {_shown(detail['input'])}, but {expected}.{hint}")
+
+
+def _shown(value: Any) -> str:
+    text = json.dumps(value, ensure_ascii=False, default=str, skipkeys=True)
+    return text if len(text) <= 60 else f"{text[:57]}..."
+
+
+def _unknown(path: KeyPath) -> Problem:
+    key, name = key_of((*path[:-1], str(path[-1]))), str(path[-1])
+    block = ".".join(part for part in path[:-1] if isinstance(part, str))
+    if "." in name:
+        nested = ": {".join(path_of(name)) + ": ..." + "}" * name.count(".")
+        return Problem(key, f"dots are for the command line. In a file, nest the keys: {nested}")
+    if f"{block}.{name}" in _ARGUMENTS:
+        return Problem(key, "is not an argument of the class that `name` gives. Remove it.")
+    siblings = {known.rpartition(".")[2]: known for known in _KNOWN if known.rpartition(".")[0] == block}
+    namesakes = [known for known in _TYPED | _ARGUMENTS if known.rpartition(".")[2] == name]
+    namesakes.sort(key=lambda known: (not within(known, str(path[0])), "megatron" in known, known))
+    very_near, near = (get_close_matches(name.lower(), sorted(siblings), 1, cutoff) for cutoff in (0.8, 0.6))
+    guesses = [siblings[word] for word in very_near] + namesakes + [siblings[word] for word in near]
+    if guesses:
+        return Problem(key, f"unknown key. Did you mean {guesses[0]}?")
+    offered = sorted(word for word, known in siblings.items() if known in _TYPED | _ARGUMENTS)
+    return Problem(key, f"unknown key. The keys here are {', '.join(offered or sorted(siblings))}.")
