@@ -1,0 +1,175 @@
+"""What the user sees while a run goes: progress bars on a terminal, plain lines anywhere else."""
+
+import re
+import sys
+from collections.abc import Mapping, Sequence
+from itertools import chain, islice, zip_longest
+from pathlib import Path
+from time import monotonic
+from typing import Self
+
+import rich.console
+from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeElapsedColumn
+from rich.text import Text
+
+from coppice.types import Episode, Group
+
+_SILENCE_SECONDS = 30.0  # without bars, the longest a phase advances before a line says so
+_SAMPLE_CHARACTERS = 1200
+# Control characters other than newline and tab, overrides of text direction, and lone surrogates.
+_UNPRINTABLE = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
+
+_STEP_FIGURES = {
+    "train/reward": "reward {:.3f}",
+    "train/mean_gen_tokens_per_sample": "length {:.0f}",
+    "train/kl_penalty": "KL {:.4f}",
+    "train/token_mult_prob_error": "sampler error {:.4f}",
+}
+_PHASE_SECONDS = {
+    "timing/train/generation": "sample {:.1f}",
+    "timing/train/reward_calculation": "grade {:.1f}",
+    "timing/train/policy_and_reference_logprobs": "logprobs {:.1f}",
+    "timing/train/policy_training": "train {:.1f}",
+}
+_VALIDATION_FIGURES = {
+    "validation/accuracy": "accuracy {:.3f}",
+    "validation/pass_k": "pass@k {:.3f}",
+    "validation/avg_length": "length {:.0f}",
+}
+
+
+class Console:
+    """Writes to stderr. Whatever it is given is shown as text, never as markup or terminal escapes."""
+
+    def __init__(self) -> None:
+        self._out = rich.console.Console(stderr=True, soft_wrap=True, force_jupyter=False)
+        self._bars = Progress(
+            TextColumn("{task.description}", markup=False),
+            BarColumn(),
+            MofNCompleteColumn(),
+            TimeElapsedColumn(),
+            console=self._out,
+            transient=True,
+            refresh_per_second=1,  # drawing takes its time from training
+            redirect_stdout=sys.stdout.isatty(),  # keeps prints clear of the bars, but leaves a pipe alone
+        )
+        self._run_bar = self._bars.add_task("steps", visible=False)
+        self._phase_bar = self._bars.add_task("", visible=False)
+        self._total_steps = 0
+        self._steps_timed = 0
+        self._seconds = 0.0
+        self._last_line_at = monotonic()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self._bars.live.stop()
+
+    def note(self, text: str) -> None:
+        self._line(text)
+
+    def warn(self, text: str) -> None:
+        self._line("warning: " + text.replace("\n", "\n  "), "yellow")
+
+    def begin(self, total_steps: int, first_step: int = 1) -> None:
+        self._total_steps = total_steps
+        self._bars.reset(self._run_bar, total=total_steps, completed=first_step - 1, visible=True)
+        self._show_bars()
+
+    def phase(self, name: str, total: int) -> None:
+        """Start a part of a step that has `total` units of work."""
+        self._bars.reset(self._phase_bar, description=_printable(name), total=total, visible=True)
+        self._show_bars()
+
+    def advance(self, n: int = 1) -> None:
+        self._bars.advance(self._phase_bar, n)
+        if not self._out.is_interactive and monotonic() - self._last_line_at > _SILENCE_SECONDS:
+            phase = self._bars.tasks[self._phase_bar]
+            self._line(f"  {phase.description} {phase.completed:.0f}/{phase.total:.0f}")
+
+    def step(self, step: int, metrics: Mapping[str, float]) -> None:
+        """One line for a finished step, from whichever of the figures `metrics` has."""
+        self._bars.update(self._run_bar, completed=step)
+        self._bars.update(self._phase_bar, visible=False)
+        total = str(self._total_steps)
+        cells = [f"step {step:>{len(total)}}/{total}", *_cells(_STEP_FIGURES, metrics)]
+        if (seconds := metrics.get("timing/train/total_step_time")) is not None:
+            phases = ", ".join(_cells(_PHASE_SECONDS, metrics))
+            cells.append(f"{seconds:.1f}s ({phases})" if phases else f"{seconds:.1f}s")
+            self._steps_timed += 1
+            self._seconds += seconds
+            if (remaining := self._total_steps - step) > 0:
+                cells.append(f"{_duration(remaining * self._seconds / self._steps_timed)} left")
+        self._line("  ".join(cells))
+
+    def validation(self, step: int, metrics: Mapping[str, float]) -> None:
+        self._bars.update(self._phase_bar, visible=False)
+        cells = [f"validation at step {step}", *_cells(_VALIDATION_FIGURES, metrics)]
+        if unscored := metrics.get("validation/num_unscored"):
+            cells.append(f"unscored {unscored:.0f}")
+        matches = (re.fullmatch("validation-(.+)/accuracy", name) for name in metrics)
+        sets = [f"{match[1]} {metrics[match[0]]:.3f}" for match in matches if match]
+        if len(sets) > 1:
+            cells.append(f"({', '.join(sets)})")
+        self._line("  ".join(cells), "cyan")
+
+    def samples(self, groups: Sequence[Group], n: int) -> None:
+        """Show `n` episodes, each of another prompt for as long as the prompts last."""
+        rounds = zip_longest(*([(group, episode) for episode in group.episodes] for group in groups))
+        for group, episode in islice(filter(None, chain.from_iterable(rounds)), n):
+            self._line(f"{group.prompt.dataset} row {group.prompt.row}: {_verdict(episode)}", "bold")
+            for message in episode.messages:
+                content = _shortened(str(message.get("content") or "")).replace("\n", "\n    ")
+                self._line(f"  {message['role']}: {content}", "" if message["role"] == "assistant" else "dim")
+
+    def finish(
+        self, before: float | None, after: float | None, model_path: str | Path | None, log_path: str | Path
+    ) -> None:
+        """Say how held-out accuracy changed and where the results are."""
+        self._bars.live.stop()
+        scores = {"before": before, "after": after}
+        if known := [f"{score:.3f} {when}" for when, score in scores.items() if score is not None]:
+            change = "" if before is None or after is None else f" ({after - before:+.3f})"
+            self._line(f"Held-out accuracy: {', '.join(known)}{change}", "bold")
+        if model_path is not None:
+            self._line(f"Model: {model_path}")
+        self._line(f"Logs:  {log_path}")
+
+    def _show_bars(self) -> None:
+        if self._out.is_interactive:
+            self._bars.start()
+
+    def _line(self, text: str, style: str = "") -> None:
+        self._out.print(Text(_printable(text), style))
+        self._last_line_at = monotonic()
+
+
+def _cells(formats: Mapping[str, str], metrics: Mapping[str, float]) -> list[str]:
+    return [template.format(metrics[name]) for name, template in formats.items() if name in metrics]
+
+
+def _verdict(episode: Episode) -> str:
+    feedback = episode.feedback
+    cells = [f"unscored ({feedback.failure})" if feedback.reward is None else f"reward {feedback.reward:g}"]
+    if feedback.extracted is not None:
+        cells.append(f"read as {_shortened(feedback.extracted)!r}")
+    if episode.sample.stop_reason == "length":
+        cells.append("cut off")
+    return ", ".join(cells)
+
+
+def _shortened(text: str) -> str:
+    """The start and the end of a long text: the question and the answer tend to be there."""
+    half = _SAMPLE_CHARACTERS // 2
+    return text if len(text) <= _SAMPLE_CHARACTERS else f"{text[:half]} [...] {text[-half:]}"
+
+
+def _printable(text: str) -> str:
+    return _UNPRINTABLE.sub(lambda match: match[0].encode("unicode_escape").decode(), text)
+
+
+def _duration(seconds: float) -> str:
+    minutes, second = divmod(round(seconds), 60)
+    hours, minute = divmod(minutes, 60)
+    return f"{hours}h{minute:02d}m" if hours else f"{minute}m{second:02d}s"

@@ -1,0 +1,119 @@
+"""A step's figures, from its scored groups. A figure with nothing to average is left out."""
+
+import math
+from collections import defaultdict
+from collections.abc import Iterable, Mapping, Sequence
+from statistics import fmean
+
+from coppice.types import Group
+
+PerEpisode = Sequence[Sequence[float | None]]  # [groups][episodes], None where unscored
+_Figures = dict[str, float | None]
+
+
+def rollout_metrics(groups: Sequence[Group], rewards: PerEpisode, advantages: PerEpisode) -> dict[str, float]:
+    """The pooled `train/` figures, and `train-<dataset>/` ones. `rewards` are after scaling and shaping."""
+    pooled = _training(groups, rewards, advantages) | _lengths(groups) | _advantages(advantages)
+    metrics = _named("train", pooled | _baselines(rewards))
+    for dataset, members in _by_dataset(groups).items():
+        figures = _training(
+            [groups[i] for i in members], [rewards[i] for i in members], [advantages[i] for i in members]
+        )
+        metrics |= _named(f"train-{dataset}", figures)
+    return metrics
+
+
+def validation_metrics(groups: Sequence[Group]) -> dict[str, float]:
+    """The pooled `validation/` figures, and `validation-<dataset>/` ones, from the raw rewards."""
+    metrics = _named("validation", _validation(groups))
+    for dataset, members in _by_dataset(groups).items():
+        metrics |= _named(f"validation-{dataset}", _validation([groups[i] for i in members]))
+    return metrics
+
+
+def _training(groups: Sequence[Group], rewards: PerEpisode, advantages: PerEpisode) -> _Figures:
+    return {
+        "reward": _mean(_scored(rewards)),
+        "mean_gen_tokens_per_sample": _mean(_reply_lengths(groups)),
+        "groups_with_signal": _mean(any(values) for values in advantages),
+        **_outcomes(groups),
+    }
+
+
+def _validation(groups: Sequence[Group]) -> _Figures:
+    rewards = [[episode.feedback.reward for episode in group.episodes] for group in groups]
+    figures = {"accuracy": _mean(_scored(rewards)), "avg_length": _mean(_reply_lengths(groups))}
+    if any(len(values) > 1 for values in rewards):
+        figures["pass_k"] = _mean(max(scored) > 0 for values in rewards if (scored := _scored([values])))
+    return figures | _outcomes(groups)
+
+
+def _outcomes(groups: Sequence[Group]) -> _Figures:
+    episodes = [episode for group in groups for episode in group.episodes]
+    parts = defaultdict(list)
+    for episode in episodes:
+        for name, value in episode.feedback.parts.items():
+            parts[name].append(value)
+    return {
+        "num_prompts": len(groups),
+        "num_unscored": sum(episode.feedback.reward is None for episode in episodes),
+        "truncation_rate": _mean(episode.sample.stop_reason == "length" for episode in episodes),
+        **{f"rewards/{name}": _mean(values) for name, values in parts.items()},
+    }
+
+
+def _lengths(groups: Sequence[Group]) -> _Figures:
+    replies = _reply_lengths(groups)
+    prompts = [len(group.prompt.tokens) for group in groups for _ in group.episodes]
+    stops = [episode.sample.stop_reason for group in groups for episode in group.episodes]
+    return {
+        "mean_prompt_length": _mean(prompts),
+        "max_gen_tokens_per_sample": max(replies, default=None),
+        "mean_total_tokens_per_sample": _mean(map(sum, zip(prompts, replies, strict=True))),
+        "total_num_tokens": sum(prompts) + sum(replies),
+        "natural_termination_rate": _mean(stop != "length" for stop in stops),
+    }
+
+
+def _advantages(advantages: PerEpisode) -> _Figures:
+    values = _scored(advantages)
+    return {
+        "advantages/mean": _mean(values),
+        "advantages/max": max(values, default=None),
+        "advantages/min": min(values, default=None),
+        "advantages/sum": math.fsum(values),
+    }
+
+
+def _baselines(rewards: PerEpisode) -> _Figures:
+    scored = [_scored([values]) for values in rewards]
+    baselines = [mean for values in scored for mean in [_mean(values)] * len(values)]
+    return {
+        "baseline_reward/pct_0": _mean(100 * (mean == 0) for mean in baselines),
+        "baseline_reward/pct_1": _mean(100 * (mean == 1) for mean in baselines),
+        "baseline_reward/pct_mixed": _mean(100 * (mean not in (0, 1)) for mean in baselines),
+    }
+
+
+def _by_dataset(groups: Sequence[Group]) -> dict[str, list[int]]:
+    members = defaultdict(list)
+    for index, group in enumerate(groups):
+        members[group.prompt.dataset].append(index)
+    return members
+
+
+def _reply_lengths(groups: Sequence[Group]) -> list[int]:
+    return [len(episode.sample.tokens) for group in groups for episode in group.episodes]
+
+
+def _scored(values: PerEpisode) -> list[float]:
+    return [value for row in values for value in row if value is not None]
+
+
+def _mean(values: Iterable[float]) -> float | None:
+    listed = list(values)
+    return fmean(listed) if listed else None
+
+
+def _named(prefix: str, figures: Mapping[str, float | None]) -> dict[str, float]:
+    return {f"{prefix}/{name}": value for name, value in figures.items() if value is not None}

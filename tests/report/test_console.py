@@ -1,0 +1,107 @@
+import pytest
+
+from coppice.report import Console, validation_metrics
+from coppice.types import Feedback
+from tests.groups import episode, group
+
+METRICS = {
+    "train/reward": 0.25,
+    "train/mean_gen_tokens_per_sample": 61.4,
+    "train/kl_penalty": 0.0012,
+    "train/token_mult_prob_error": 1.00001,
+    "timing/train/generation": 4.0,
+    "timing/train/policy_training": 5.5,
+    "timing/train/total_step_time": 10.0,
+}
+
+
+@pytest.fixture(autouse=True)
+def plain_stream(monkeypatch):
+    for name in ("FORCE_COLOR", "TTY_COMPATIBLE", "TTY_INTERACTIVE"):
+        monkeypatch.delenv(name, raising=False)
+
+
+@pytest.fixture
+def terminal(monkeypatch, plain_stream):
+    monkeypatch.setenv("FORCE_COLOR", "1")
+    monkeypatch.setenv("TERM", "xterm")
+
+
+def test_without_a_terminal_a_run_is_plain_lines_on_stderr(capsys):
+    with Console() as console:
+        console.begin(20, first_step=8)
+        console.phase("sampling", 32)
+        console.advance(32)
+        console.step(8, METRICS)
+        console.step(9, {"timing/train/total_step_time": 1000.0})
+        console.validation(9, validation_metrics([group([1.0], "easy"), group([0.0, None], "hard")]))
+        console.warn("one\ntwo")
+        console.finish(0.05, 0.5, "out/model", "logs/exp_001")
+    out, err = capsys.readouterr()
+    assert out == ""
+    assert err.splitlines() == [
+        "step  8/20  reward 0.250  length 61  KL 0.0012  sampler error 1.0000  "
+        "10.0s (sample 4.0, train 5.5)  2m00s left",
+        "step  9/20  1000.0s  1h32m left",
+        "validation at step 9  accuracy 0.500  pass@k 0.500  length 2  unscored 1  (easy 1.000, hard 0.000)",
+        "warning: one",
+        "  two",
+        "Held-out accuracy: 0.050 before, 0.500 after (+0.450)",
+        "Model: out/model",
+        "Logs:  logs/exp_001",
+    ]
+
+
+def test_without_a_terminal_a_long_phase_is_not_silent(capsys, monkeypatch):
+    clock = [0.0]
+    monkeypatch.setattr("coppice.report.console.monotonic", lambda: clock[0])
+    with Console() as console:
+        console.phase("sampling", 4)
+        for _ in range(4):
+            clock[0] += 12
+            console.advance(1)
+    assert capsys.readouterr().err == "  sampling 3/4\n"
+
+
+def test_the_end_claims_only_what_was_measured(capsys):
+    Console().finish(None, None, None, "logs")
+    Console().finish(None, 0.5, None, "logs")
+    assert capsys.readouterr().err == "Logs:  logs\nHeld-out accuracy: 0.500 after\nLogs:  logs\n"
+
+
+def test_samples_come_from_different_prompts_and_long_ones_keep_both_ends(capsys):
+    long = episode(Feedback(0.0, extracted="9"), stop="length", text="start " + "x" * 5000 + " end")
+    Console().samples([group([long, 1.0], row=0), group([None, 1.0], row=1)], 2)
+    err = capsys.readouterr().err
+    assert [line for line in err.splitlines() if line.startswith("sums")] == [
+        "sums row 0: reward 0, read as '9', cut off",
+        "sums row 1: unscored (no verdict in 5 s)",
+    ]
+    assert "start x" in err
+    assert "x end" in err
+    assert len(err) < 1500
+
+
+def test_text_never_acts_as_markup_or_an_escape(capsys, terminal):
+    text = "[/b] [red]:smile: \x1b]0;title\x07 \x9b2J \u202e \ud83d\r"
+    with Console() as console:
+        console.phase(text, 1)
+        console.note(text)
+        console.warn(text)
+        console.samples([group([episode(1.0, text=text)])], 1)
+    err = capsys.readouterr().err
+    assert err.count(r"[/b] [red]:smile: \x1b]0;title\x07 \x9b2J \u202e \ud83d\r") >= 3
+    assert not any(escape in err for escape in ("\x1b]", "\x07", "\x9b", "\u202e"))
+
+
+def test_a_terminal_gets_bars_and_its_cursor_back_after_an_error(capsys, terminal):
+    with pytest.raises(KeyboardInterrupt), Console() as console:
+        console.begin(5)
+        console.phase("sampling", 32)
+        console.advance(7)
+        print("a result")
+        raise KeyboardInterrupt
+    out, err = capsys.readouterr()
+    assert out == "a result\n"
+    assert "7/32" in err
+    assert err.rindex("\x1b[?25h") > err.rindex("\x1b[?25l")
