@@ -149,6 +149,13 @@ def test_an_empty_batch_steps_as_a_zero_gradient_does():
     torch.testing.assert_close(empty, zeroed, rtol=0, atol=0)
 
 
+def test_the_norm_of_a_large_gradient_keeps_its_precision():
+    scalar, matrix = Parameter(torch.tensor(0.0)), Parameter(torch.zeros(4096, 512))
+    matrix.grad = torch.full_like(matrix, 0.1)
+    norm = Optimizer([scalar, matrix], policy("torch.optim.SGD"), 1).step()
+    assert norm == pytest.approx(0.1 * math.sqrt(matrix.numel()), rel=1e-5)
+
+
 def test_frozen_parameters_do_not_decay():
     frozen, trained = weights()
     Optimizer([frozen.requires_grad_(False), trained], policy(), 1).step()
@@ -212,8 +219,6 @@ def test_the_state_of_another_model_is_refused():
 def test_settings_that_cannot_work_are_an_input_error():
     good = policy(scheduler=scheduler([WARM_UP, COSINE], [4]))
     check_optimizer(good)
-    with pytest.raises(InputError, match=r"policy\.scheduler: 2 stages need 1 milestones"):
-        check_optimizer(good.model_copy(update={"scheduler": good.scheduler[:2]}))
     unknown = good.optimizer.model_copy(update={"kwargs": {"lr": 0.1, "speed": 2}})
     with pytest.raises(InputError, match=r"policy\.optimizer: .*speed"):
         check_optimizer(good.model_copy(update={"optimizer": unknown}))

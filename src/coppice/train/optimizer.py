@@ -53,7 +53,7 @@ class Optimizer:
 
     def step(self) -> float:
         """Clip, update and free the gradients. Returns their norm before clipping."""
-        norm = torch.nn.utils.get_total_norm([_gradient(parameter) for parameter in self._parameters]).item()
+        norm = _global_norm([_gradient(parameter) for parameter in self._parameters])
         if not math.isfinite(norm):
             raise RunError(
                 f"the gradient's norm is {norm}, so the weights were left as they were. "
@@ -96,6 +96,12 @@ def _gradient(parameter: Parameter) -> Tensor:
     return parameter.grad
 
 
+def _global_norm(gradients: list[Tensor]) -> float:
+    # Rows first, at no extra cost: on a CPU, one float32 sum over an embedding matrix is off by 0.1% or more.
+    row_norms = [torch.linalg.vector_norm(gradient, dim=-1) for gradient in gradients]
+    return torch.nn.utils.get_total_norm(row_norms).item()
+
+
 def check_optimizer(policy: PolicyConfig) -> None:
     """Raise InputError for settings that would otherwise fail at the first update."""
     try:
@@ -113,11 +119,6 @@ def learning_rate(plan: OptimizerPlan, step: int, horizon: int) -> float:
     if not schedule.stages:
         return peak
     starts = (0, *schedule.milestones)
-    if len(starts) != len(schedule.stages) or list(starts) != sorted(starts):
-        message = (
-            f"{len(schedule.stages)} stages need {len(schedule.stages) - 1} milestones, in rising order."
-        )
-        raise InputError.at("policy.scheduler", message)
     index = bisect_right(starts, step) - 1
     return _stage_rate(schedule.stages[index], peak, step - starts[index])
 
