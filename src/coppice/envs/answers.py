@@ -1,16 +1,18 @@
 """What every built-in grader does to a gold answer and a reply before it compares them."""
 
+import re
+
 from coppice.types import Message
 
+_FINAL_LINE = re.compile(r"(?:.*####|A:|Answer:)\s*(\S.*)")
 _SHORTEST_PROMPT = 3  # words; a shorter prompt may turn up in an honest reply
 _SHORTEST_EXCERPT = 10
 
 
 def final_answer(text: str) -> str:
-    """What follows `####` on the last line, as in GSM8K's worked solutions; otherwise all of the text."""
-    last_line = text.strip().rpartition("\n")[2]
-    _, marker, after = last_line.rpartition("####")
-    return after.strip() if marker and after.strip() else text.strip()
+    """The end of a worked solution whose last line is like `#### 72` or `A: 72`; otherwise all the text."""
+    marked = _FINAL_LINE.fullmatch(text.strip().rpartition("\n")[2])
+    return marked[1] if marked else text.strip()
 
 
 def without_echo(response: str, messages: list[Message]) -> str:

@@ -54,7 +54,7 @@ def outcome_of(returned: Any) -> Outcome:
         return Fault("returned None")
     if isinstance(returned, Score):
         return returned
-    if not hasattr(returned, "__float__") or isinstance(returned, str) or getattr(returned, "ndim", 0):
+    if not hasattr(returned, "__float__") or isinstance(returned, str) or getattr(returned, "ndim", 0) > 0:
         return Fault(f"returned a {type(returned).__name__}; return one number, or None to skip the reply")
     value = float(returned)
     if not math.isfinite(value):

@@ -32,7 +32,7 @@ class Worker:
         self._process: subprocess.Popen[bytes] | None = None
         self._ready = False
 
-    def start(self) -> None:
+    def _start(self) -> None:
         ours, theirs = socket.socketpair()
         with ours, theirs:
             self._process = subprocess.Popen(
@@ -50,7 +50,7 @@ class Worker:
         """Wait until a process has imported the functions."""
         if self._process is None or (self._ready and self._process.poll() is not None):
             self.stop()
-            self.start()
+            self._start()
         if not self._ready:
             if fault := await self._receive(_STARTUP_SECONDS):
                 return Fault(f"could not be loaded in a worker process: it {fault.summary}", fault.detail)
@@ -97,21 +97,20 @@ class ProcessCaller:
 
     def __init__(self, block: EnvConfig, specs: list[str]) -> None:
         self._workers = Seats(lambda: Worker(specs, block.deadline), block.num_workers)
-        self._broken: Fault | None = None
 
     async def start(self) -> None:
         """Let the first worker import while the model loads.
 
         A coroutine, so that it runs in the loop's thread: a worker dies with the thread that started it.
         """
-        self._workers.items[0].start()
+        self._first_start = asyncio.create_task(self._workers.items[0].prepare())
 
     async def call(self, reward: Reward, arguments: Mapping[str, Any]) -> Outcome:
+        # Waiting for imports is no reason to add a worker, and if they failed they would fail again.
+        if fault := await asyncio.shield(self._first_start):
+            return fault
         async with self._workers.borrow() as worker:
-            if fault := self._broken or await worker.prepare():
-                self._broken = fault  # an import that failed would fail again, slowly, for every reply
-                return fault
-            return await worker.call(reward.function, arguments)
+            return await worker.prepare() or await worker.call(reward.function, arguments)
 
     def close(self) -> None:
         for worker in self._workers.items:

@@ -2,10 +2,13 @@
 
 import logging
 import re
+from dataclasses import dataclass
+from decimal import Decimal
 from functools import lru_cache
 from typing import Any
 
 import math_verify
+from latex2sympy2_extended.antlr_parser import PSParser
 
 from coppice.envs.answers import final_answer, without_echo
 from coppice.envs.outcome import Fault, Outcome, Score
@@ -14,23 +17,125 @@ from coppice.types import Message
 # math-verify's timeouts are off, because it reports one as a wrong answer. It would warn about that.
 logging.getLogger("math_verify").setLevel(logging.ERROR)
 
+# OmegaConf pins ANTLR 4.9, and the LaTeX parser generated for it lacks a method that its reader calls.
+# Without this, no percentage in LaTeX can be parsed.
+if not hasattr(PSParser.AtomContext, "FUNC_GAMMA"):
+    PSParser.AtomContext.FUNC_GAMMA = lambda self: None
+
+_DECIMAL_PLACES = 6  # math-verify's own default
+_MOST_WORDS = 8  # in a gold answer; no reply could match a longer one, so every score would be 0
+_NUMBER = r"(?:-?(?:\d{1,3}(?:[, ]\d{3}(?!\d))+|\d+)(?:\.\d+)?(?:/\d+)?)"
+
+# Ways of writing a number that math-verify does not see through, each with a way that it does.
+_REWRITES = [
+    (re.compile(pattern), replacement)
+    for pattern, replacement in [
+        ("\u2212", "-"),
+        (r"\\(?:boxed|fbox)\s*\{", r"\\boxed{"),
+        (r"\\boxed\{\s*\}", ""),  # from an instruction that the reply repeats
+        (r"\\[dt]frac", r"\\frac"),
+        (r"(?<=\d)\\,(?=\d{3})", ""),
+        (r"-\\?\$(?=\d[\d,.]*(?:\s|$))", "-"),
+        (r"\\\$(?=\d)", ""),
+        (rf"\\(?:text|textbf|mathbf|mathrm)\{{\s*({_NUMBER})\s*\}}", r"\1"),
+        (rf"\\boxed\{{\\text(?:bf)?\{{\s*({_NUMBER})( [A-Za-z ]+)\}}\}}", r"\\boxed{\1\\text{\2}}"),
+        (rf"(?<![\w)*])(\*{{1,3}}|_{{1,2}}|[`\"])({_NUMBER})\1(?![\w(])", r"\2"),
+        (r"((?<!\d):|#|[\u3000-\u9fff\uff1a])(?=-?\d)", r"\1 "),
+        (r"(?i)\bto answer\b", "to solve"),  # it takes the first number after the word "answer"
+    ]
+]
+_TAGGED = re.compile(r"<answer>((?:(?!<answer>).)*?)</answer>", re.DOTALL)
+_WORD = re.compile(r"(?<![\\A-Za-z])[A-Za-z]{3,}")
+# Two numbers joined by "or", or three in a row. Two with a comma may be prose: "out of 100, 58 are left".
+_OPTIONS = re.compile(
+    rf"(?<![\d.])(?>{_NUMBER})(?:,? or (?>{_NUMBER})|(?:[,;]?\s+(?:or )?(?>{_NUMBER})){{2,}}+)(?=\D*\Z)"
+)
+
+
+@dataclass(frozen=True)
+class _Gold:
+    text: str
+    parsed: list[Any]
+    decimal_places: int
+
 
 def grade(response: str, answer: str, messages: list[Message]) -> Outcome:
+    """1 if the reply's final answer is mathematically equal to the gold answer, else 0."""
     gold = _read_gold(answer)
-    if not gold:
-        return Fault("has a gold answer that cannot be read; check the dataset's output_key")
-    given = _parse(without_echo(response, messages))
-    return Score(float(_equal(gold, given)), str(given[-1]) if given else None)
+    if not gold.parsed:
+        return Fault("has a gold answer that is empty, or is prose with no final answer; check output_key")
+    reply = without_echo(response, messages)
+    if tagged := list(dict.fromkeys(filter(None, map(str.strip, _TAGGED.findall(reply))))):
+        if len(tagged) > 1:
+            return Score(0.0, " or ".join(tagged))
+        reply = tagged[0]
+    reply = _tidy(reply)
+    given = _parse(_boxed(reply) if _is_bare(reply, gold) else reply)
+    if not given:
+        return Score(0.0)
+    extracted = str(given[-1])  # math-verify puts the text that it read after the expression
+    if not _equal(gold, given):
+        return Score(0.0, extracted)
+    if options := _hedge(reply, gold):
+        return Score(0.0, options)
+    return Score(1.0, extracted)
 
 
 @lru_cache(maxsize=256)
-def _read_gold(answer: str) -> list[Any]:
-    return _parse(rf"\boxed{{{final_answer(answer)}}}")
+def _read_gold(answer: str) -> _Gold:
+    text = _tidy(final_answer(answer))
+    if re.fullmatch(
+        r"-?\d+(\.\d+)?e[+-]\d\d", text
+    ):  # how Python prints a float column; LaTeX sees Euler's e
+        text = format(Decimal(text), "f")
+    text = re.sub(r"^\\[(\[](.*)\\[)\]]$", r"\1", text)
+    small = re.fullmatch(r"-?0\.(0*)\d+", text)  # rounding must not turn a small answer into zero
+    if r"\boxed" in text:
+        parsed = _parse(text)
+    else:
+        parsed = _parse(_boxed(text)) if text and len(_WORD.findall(text)) <= _MOST_WORDS else []
+    return _Gold(text, parsed, _DECIMAL_PLACES + (len(small[1]) if small else 0))
+
+
+def _tidy(text: str) -> str:
+    for pattern, replacement in _REWRITES:
+        text = pattern.sub(replacement, text)
+    return text.strip().removesuffix(".")
+
+
+def _is_bare(reply: str, gold: _Gold) -> bool:
+    """Whether the reply is only an answer, such as `x+1`, which math-verify reads only inside LaTeX marks."""
+    if not reply or re.search(r"\n|\$|\\[(\[]|\\boxed", reply):
+        return False
+    if reply.casefold() == gold.text.casefold():
+        return True
+    return not _WORD.search(reply) and ("\\" in reply or not re.fullmatch(_NUMBER, gold.text))
+
+
+def _hedge(reply: str, gold: _Gold) -> str | None:
+    """The list that an unboxed reply ends with, if it holds the right answer among wrong ones."""
+    if r"\boxed" in reply:
+        return None
+    if re.fullmatch(rf"{_NUMBER}[,;]?\s+{_NUMBER}", reply):
+        options = reply
+    elif found := _OPTIONS.search(reply):
+        options = found[0]
+    else:
+        return None
+    verdicts = {_equal(gold, _parse(number)) for number in set(re.findall(_NUMBER, options))}
+    return options if len(verdicts) > 1 else None
+
+
+def _boxed(text: str) -> str:
+    return rf"\boxed{{{text}}}"
 
 
 def _parse(text: str) -> list[Any]:
     return math_verify.parse(text, parsing_timeout=None)
 
 
-def _equal(gold: list[Any], given: list[Any]) -> bool:
-    return math_verify.verify(gold, given, timeout_seconds=None)
+def _equal(gold: _Gold, given: list[Any]) -> bool:
+    # math-verify takes 25% for 25, but not 12.5% for 12.5.
+    if given and gold.text.rstrip("\\%") == str(given[-1]).rstrip("\\%"):
+        return True
+    return math_verify.verify(gold.parsed, given, float_rounding=gold.decimal_places, timeout_seconds=None)

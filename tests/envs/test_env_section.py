@@ -1,0 +1,46 @@
+import pytest
+import yaml
+
+from coppice.config.env import check_envs
+
+
+def test_math_needs_no_block_and_unused_blocks_are_ignored():
+    blocks, problems, ignored = check_envs({"dapo": {"num_workers": 2}}, ["math", "math_default"])
+    assert (list(blocks), problems, ignored) == (["math", "math_default"], [], ["env.dapo"])
+
+
+def test_a_saved_block_reads_back_the_same():
+    raw = {"mine": {"reward": ["a.py:f", {"function": "a.py:g", "weight": 0.5}]}}
+    blocks, _, _ = check_envs(raw, ["mine"])
+    assert check_envs({"mine": blocks["mine"].model_dump()}, ["mine"]) == (blocks, [], [])
+
+
+@pytest.mark.parametrize(
+    ("raw", "name", "key", "advice"),
+    [
+        ({}, "maths", "env.maths", "Did you mean math?"),
+        ({"math": {"num_worker": 2}}, "math", "env.math.num_worker", "Did you mean num_workers?"),
+        ({"math": {"verifier_type": "x"}}, "math", "env.math.verifier_type", "english_multichoice"),
+        ({"mine": {"num_workers": 2}}, "mine", "env.mine.reward", "is missing"),
+        ({"mine": {"reward": [3]}}, "mine", "env.mine.reward[0]", "file.py:function"),
+        ({"mine": "a.py:f"}, "mine", "env.mine", "block of keys"),
+        ({"mine": {"reward": "a.py:f"}}, "math", "env.mine", "Set env_name: mine"),
+        ({"reward": "a.py:f"}, "math", "env.reward", "env.mine.reward"),
+        ({"reward_model": {"model_name": "m"}}, "reward_model", "env.reward_model", "not available"),
+        ({"clevr": {"reward_functions": []}}, "clevr", "env.clevr", "vision"),
+        ({"sliding_puzzle_game": {"cfg": {}}}, "math", "env.sliding_puzzle_game", "not available"),
+        ({"should_use_nemo_gym": True}, "math", "env.should_use_nemo_gym", "not available"),
+    ],
+)
+def test_a_mistake_is_named_with_its_remedy(raw, name, key, advice):
+    _, [problem], _ = check_envs(raw, [name])
+    assert problem.key == key
+    assert advice in problem.message
+
+
+def test_every_math_block_of_nemo_rl_is_accepted(shared):
+    texts = [path.read_text() for path in (shared / "recipes").rglob("*.yaml")]
+    sections = [yaml.safe_load(text)["env"] for text in texts if "\nenv:" in text]
+    blocks = [section["math"] for section in sections if section and "math" in section]
+    assert len(blocks) > 20
+    assert [check_envs({"math": block}, ["math"])[1] for block in blocks] == [[]] * len(blocks)

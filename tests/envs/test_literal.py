@@ -1,0 +1,65 @@
+import pytest
+
+from coppice.envs.literal import grade_answer_line, grade_english_choice, grade_multilingual_choice
+from coppice.envs.outcome import Fault
+
+
+@pytest.mark.parametrize(
+    ("reply", "gold", "expected"),
+    [
+        ("So.\nAnswer: 58", "58", 1),
+        ("answer: $x = 58$", "58", 1),
+        (r"Answer: \boxed{58}", "58", 1),
+        (r"Answer: $\textbf{58}$.", "58", 1),
+        ("Answer: 1,000 dollars", "1000", 1),
+        (r"Answer: $\frac12$", r"\frac{1}{2}", 1),
+        (r"Answer: 90^\circ", "90", 1),
+        ("Answer: 57\nAnswer: 58", "58", 1),
+        ("Answer: 72", "48 + 24 = 72\n#### 72", 1),
+        (r"\boxed{58}", "58", 0),
+        ("Answer: 58\n" + "and so on " * 40, "58", 0),
+        ("Answer: 58.0", "58", 0),
+        ("Answer: 57, 58", "58", 0),
+        ("Answer: 57 Answer: 58", "58", 0),
+        ("", "58", 0),
+    ],
+)
+def test_dapo_compares_the_last_answer_line_as_a_string(reply, gold, expected):
+    assert grade_answer_line(reply, gold, []).value == expected
+
+
+@pytest.mark.parametrize("grade", [grade_english_choice, grade_multilingual_choice])
+@pytest.mark.parametrize(
+    ("reply", "expected"),
+    [
+        ("Answer: B", 1),
+        ("**Answer:** (b)", 1),
+        (r"Answer: $\boxed{\text{B}}$", 1),
+        ("Answer: B, a mammal. Next question.\nAnswer: C", 1),
+        ("Answer: C", 0),
+        ("Answer: Both", 0),
+        ("B", 0),
+        ("", 0),
+        ("Answer: B, A, C, D", 0),
+        ("Answer: B or C", 0),
+        ("Answer: B\nAnswer: C", 0),
+    ],
+)
+def test_a_choice_is_the_one_letter_after_the_first_marker(grade, reply, expected):
+    assert grade(reply, "B", []).value == expected
+
+
+@pytest.mark.parametrize("reply", ["Réponse : B", "答案\uff1a\uff22", "정답: B", "الإجابة: ب", "উত্তরঃ ব"])
+def test_only_the_multilingual_grader_reads_other_languages(reply):
+    assert grade_multilingual_choice(reply, "B", []).extracted == "B"
+    assert grade_english_choice(reply, "B", []).value == 0
+
+
+@pytest.mark.parametrize("grade", [grade_answer_line, grade_english_choice, grade_multilingual_choice])
+def test_a_worked_example_repeated_from_the_prompt_earns_nothing(grade):
+    prompt = "End like this.\nAnswer: B\nNow, which is a mammal?"
+    assert grade(prompt, "B", [{"role": "user", "content": prompt}]).value == 0
+
+
+def test_a_gold_choice_that_is_no_letter_is_a_failure_not_a_zero():
+    assert isinstance(grade_english_choice("Answer: B", "1", []), Fault)

@@ -1,0 +1,139 @@
+import json
+
+import pytest
+
+from coppice.envs.outcome import Fault
+from coppice.envs.symbolic import grade
+
+
+def score(reply, gold="58", question="How many are there?"):
+    return grade(reply, gold, [{"role": "user", "content": question}]).value
+
+
+def rows(path):
+    return [json.loads(line) for line in path.read_text().splitlines()]
+
+
+@pytest.mark.parametrize(
+    "reply",
+    [
+        "**58**",
+        "It is __58__.",
+        "*58*",
+        "`58`",
+        r"\text{58}",
+        r"so \textbf{58} apples",
+        r"$\boxed{58}$",
+        r"\boxed {58}",
+        r"\boxed{\text{58}}",
+        r"\boxed{\text{58 apples}}",
+        r"\boxed{**58**}",
+        r"\boxed{58}. The answer goes in \boxed{}.",
+        "First 12, then 46, so 58 in all.",
+        "Out of 100, 58 are left.",
+        "To answer this, add 12 and 46.\nWe get 58.",
+        "<think>3 or 4</think>\n<answer>58</answer>",
+        r"It costs \$58.",
+        "Answer:58",
+        "####58",
+        "答案是58",
+    ],
+)
+def test_markup_does_not_hide_a_right_answer_and_the_answer_is_reported(reply):
+    outcome = grade(reply, "58", [])
+    assert (outcome.value, outcome.extracted) == (1, "58")
+
+
+@pytest.mark.parametrize(
+    ("gold", "right", "wrong"),
+    [
+        ("7", "7.0", "7.1"),
+        ("7.0", "It is 7.", "70"),
+        ("1/2", "0.5", "2"),
+        ("1/2", "1/2 or 0.5", "1/2 or 1/3"),
+        (r"\frac{1}{2}", r"\dfrac{2}{4}", r"\dfrac{1}{4}"),
+        (r"$2\sqrt{3}$", r"$\sqrt{12}$", "2"),
+        ("2", "2", r"2\sqrt{3}"),
+        ("1,000", "1000", "1"),
+        ("1000000", "1 000 000", "1 000"),
+        ("025", "25", "0.25"),
+        ("-3", "\u22123", "3"),
+        ("1e-07", "0.0000001", "0.0000002"),
+        (r"25\%", r"\boxed{25}", r"\boxed{2500}"),
+        ("12.5", "12.5%", "125%"),
+        ("1,2,3", "3, 2, 1", "1, 2"),
+        ("x+1", "1+x", "x-1"),
+        ("Paris", "Paris.", "Rome."),
+        ("Half of 48 is <<48/2=24>>24.\n48+24 = 72\n#### 72", "72", "24"),
+        ("Half of 48 is 24.\nA: 72", "72", "24"),
+        (r"Half of 48 is 24, so there are $\boxed{72}$.", "72", "24"),
+    ],
+)
+def test_gold_answers_work_as_people_write_them(gold, right, wrong):
+    assert (score(right, gold), score(wrong, gold)) == (1, 0)
+
+
+@pytest.mark.parametrize(
+    "reply",
+    [
+        "",
+        r"\boxed{}",
+        "57, 58",
+        "It may be 56, 57, 58.",
+        "56\n57\n58",
+        "It is 57 or 58.",
+        "The answer is 58, 59, or 60.",
+        r"\boxed{57} \boxed{58}",
+        r"\boxed{57, 58}",
+        "<answer>57</answer><answer>58</answer>",
+    ],
+)
+def test_no_answer_and_many_answers_earn_nothing(reply):
+    assert score(reply) == 0
+
+
+def test_repeating_the_prompt_earns_nothing():
+    question = "What is 1 times 58?"
+    assert score(question, question=question) == 0
+    assert score(question, question=f"Think step by step. {question} Box the result.") == 0
+    assert score(f"You asked: {question}", question=question) == 0
+    assert score(f"{question} It is 58.", question=question) == 1
+    assert score("58", question=question) == 1
+
+
+@pytest.mark.parametrize(
+    "gold", [" ", "She sold some clips in April and then half as many again during May."]
+)
+def test_a_gold_answer_that_nothing_could_match_is_a_failure_not_a_zero(gold):
+    assert isinstance(grade("58", gold, []), Fault)
+
+
+def test_gsm8k_solutions_grade_against_their_last_line(shared):
+    for row in rows(shared / "math" / "gsm8k_train.jsonl")[:400]:
+        number = int(row["answer"].split()[-1].replace(",", ""))
+        assert [score(f"It is {n}.", row["answer"]) for n in (number, number + 1)] == [1, 0]
+
+
+def labelled_replies(folder):
+    for index, row in enumerate(rows(folder / "gsm8k_model_solutions.jsonl")):
+        for reply in (value for value in row.values() if isinstance(value, dict)):
+            yield "gsm8k", index, reply["solution"], row["ground_truth"], row["question"], reply["is_correct"]
+    for index, row in enumerate(rows(folder / "nemo_skills_math_outputs.jsonl")):
+        yield (
+            "nemo",
+            index,
+            row["generation"],
+            row["expected_answer"],
+            row["problem"],
+            row["symbolic_correct"],
+        )
+    for index, row in enumerate(rows(folder / "qwen_math_cot_outputs.jsonl")):
+        for reply, label in zip(row["response"], row["score"], strict=True):
+            yield "qwen", index, reply, row["answer"], row["question"], label
+
+
+def test_other_graders_disagree_only_where_they_reject_a_right_answer(shared):
+    replies = list(labelled_replies(shared / "verifier"))
+    disagreements = [(name, index, label) for name, index, *case, label in replies if score(*case) != label]
+    assert len(replies) == 1700
+    assert disagreements == [*(("nemo", index, False) for index in (20, 22, 86, 115)), ("qwen", 69, False)]
