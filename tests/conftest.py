@@ -1,3 +1,4 @@
+from functools import cache
 from pathlib import Path
 
 import pytest
@@ -18,3 +19,9 @@ def shared():
 def tiny_model(tmp_path_factory):
     """Folder of a random two-layer Llama with a byte-level tokenizer and a ChatML template."""
     return save_tiny_model(tmp_path_factory.mktemp("tiny"), "llama")
+
+
+@pytest.fixture(scope="session")
+def tiny_folder(tmp_path_factory):
+    """Family name -> the folder of its tiny model."""
+    return cache(lambda family: save_tiny_model(tmp_path_factory.mktemp(family), family))

@@ -75,3 +75,37 @@ def save_tiny_model(folder, family, dtype="float32", **changes):
     model.to(getattr(torch, dtype)).save_pretrained(folder)
     tiny_tokenizer().save_pretrained(folder)
     return folder
+
+
+def load(folder, **policy):
+    """The model as Coppice runs it."""
+    import torch
+
+    from coppice.config import PolicyConfig
+    from coppice.models.loading import load_model, read_model_config
+
+    policy = PolicyConfig(model_name=str(folder), **policy)
+    return load_model(policy, read_model_config(policy), torch.device("cpu"))
+
+
+def load_stock(folder):
+    """The model as plain transformers runs it."""
+    from transformers import AutoModelForCausalLM
+
+    return AutoModelForCausalLM.from_pretrained(folder, dtype="float32", attn_implementation="eager").eval()
+
+
+def padded_logprobs(stock, sequences, warp=lambda logits: logits):
+    """Logprobs of each sequence's targets from one right-padded forward of a stock model."""
+    import torch
+
+    width = max(len(each.tokens) for each in sequences)
+    ids = torch.tensor([[*each.tokens] + [END] * (width - len(each.tokens)) for each in sequences])
+    mask = torch.tensor([[at < len(each.tokens) for at in range(width)] for each in sequences])
+    logits = stock(input_ids=ids, attention_mask=mask.long()).logits
+    return [
+        warp(logits[row, [at - 1 for at in each.positions]])
+        .log_softmax(-1)
+        .gather(-1, ids[row, list(each.positions), None])[:, 0]
+        for row, each in enumerate(sequences)
+    ]

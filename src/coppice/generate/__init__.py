@@ -1,0 +1,5 @@
+"""The built-in generator."""
+
+from coppice.generate.engine import Generator, Request, Stopping
+
+__all__ = ["Generator", "Request", "Stopping"]

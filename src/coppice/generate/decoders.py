@@ -1,0 +1,169 @@
+"""A batch of rows that each take one more token at a time: on the fast path, and with the stock cache."""
+
+from collections.abc import Sequence
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import dataclass
+from itertools import accumulate, pairwise
+from typing import Any, Protocol
+
+import torch
+from torch import Tensor, nn
+
+from coppice.generate.cohort import Cohort
+from coppice.models.language_model import StockModel, TreeModel
+from coppice.models.tree import Path
+
+PREFILL_TOKENS = 2048
+# Products gain nothing from a larger batch, while its logits and the wait for a first reply go on growing.
+MOST_ROWS = {"cpu": 128, "cuda": 1024}
+STOCK_ROWS = 16
+
+
+@dataclass(frozen=True)
+class Fork:
+    """A prompt, to be continued by `rows` rows of at most `limit` tokens."""
+
+    prompt: Sequence[int]
+    rows: int
+    limit: int
+
+
+class Decoder(Protocol):
+    def running(self) -> AbstractContextManager[None]:
+        """The context in which the other methods are called. The weights stand still within it."""
+
+    def most_rows(self, prompt: int, limit: int) -> int:
+        """How many rows of one prompt of this length fit an empty batch."""
+
+    def admissible(self, waiting: Sequence[Fork]) -> int:
+        """How many of the first waiting forks to admit now. At least one if the batch is empty."""
+
+    def admit(self, forks: Sequence[Fork]) -> Tensor:
+        """Add the forks' rows after the present ones, and return their first logits. [rows, vocabulary]"""
+
+    def retire(self, alive: Sequence[bool]) -> list[int]:
+        """Drop finished rows. Returns the rows that remain, in their new order."""
+
+    def step(self, tokens: list[int]) -> Tensor:
+        """Append one token to each row, and return the next logits. [rows, vocabulary]"""
+
+
+class TreeDecoder:
+    """Reserves room for every row to reach its limit, so that no reply ever has to be thrown away."""
+
+    def __init__(self, model: TreeModel, memory_bytes: int) -> None:
+        self.model = model
+        self.capacity = memory_bytes // model.cache_bytes_per_token
+        self.row_capacity = MOST_ROWS[model.device.type]
+        self.limits: dict[Cohort, int] = {}
+
+    def running(self) -> AbstractContextManager[None]:
+        return self.model.products.frozen(self.model.dtype)
+
+    def most_rows(self, prompt: int, limit: int) -> int:
+        return max(1, min(self.row_capacity, (self.capacity - prompt) // limit))
+
+    def admissible(self, waiting: Sequence[Fork]) -> int:
+        running = sum(map(len, self.limits))
+        free = self.capacity - sum(
+            len(cohort.lengths) * cohort.width + len(cohort) * limit for cohort, limit in self.limits.items()
+        )
+        width, count, rows, limit = len(waiting[0].prompt), 0, 0, 0
+        for fork in waiting:
+            limit = max(limit, fork.limit)
+            if 2 * len(fork.prompt) + 128 < width:
+                return count  # more padding than prompt: the shorter ones get a cohort of their own
+            if (count + 1) * width + (rows + fork.rows) * limit > free:
+                break
+            if running + rows + fork.rows > self.row_capacity:
+                break
+            count, rows = count + 1, rows + fork.rows
+        if not running:
+            return max(count, 1)
+        # Each cohort costs its own attention calls, so wait until a new one is worth them.
+        return count if count == len(waiting) or 3 * rows >= running else 0
+
+    def admit(self, forks: Sequence[Fork]) -> Tensor:
+        cohort = Cohort(self.model, [len(fork.prompt) for fork in forks], [fork.rows for fork in forks])
+        states: dict[int, Tensor] = {}
+        paths = [Path(fork.prompt, [len(fork.prompt) - 1]) for fork in forks]
+        for prefill in self.model.passes(paths, PREFILL_TOKENS, keep=True):
+            cohort.store_prompts(prefill)
+            states.update(zip(prefill.indices, prefill.states, strict=True))
+        self.limits[cohort] = max(fork.limit for fork in forks)
+        return self.model.head(torch.stack([states[index] for index in range(len(forks))]))[cohort.owners]
+
+    def retire(self, alive: Sequence[bool]) -> list[int]:
+        order = [span.start + row for cohort, span in self._spans() for row in cohort.retire(alive[span])]
+        self.limits = {cohort: limit for cohort, limit in self.limits.items() if len(cohort)}
+        return order
+
+    def step(self, tokens: list[int]) -> Tensor:
+        spans = self._spans()
+
+        def attention(
+            layer: nn.Module, query: Tensor, key: Tensor, value: Tensor, scale: float, window: int | None
+        ) -> Tensor:
+            by_row = [tensor[0].transpose(0, 1) for tensor in (query, key, value)]
+            if len(spans) == 1:
+                return spans[0][0].attend(layer, by_row[0], by_row[1], by_row[2], scale, window)[None]
+            parts = [
+                cohort.attend(layer, by_row[0][span], by_row[1][span], by_row[2][span], scale, window)
+                for cohort, span in spans
+            ]
+            return torch.cat(parts)[None]
+
+        positions = [position for cohort in self.limits for position in cohort.positions()]
+        states = self.model.forward(self.model.tensor(tokens), self.model.tensor(positions), attention)
+        for cohort in self.limits:
+            cohort.advance()
+        return self.model.head(states)
+
+    def _spans(self) -> list[tuple[Cohort, slice]]:
+        bounds = pairwise(accumulate(map(len, self.limits), initial=0))
+        return [(cohort, slice(*bound)) for cohort, bound in zip(self.limits, bounds, strict=True)]
+
+
+class StockDecoder:
+    """One prompt at a time, so nothing is padded. Finished rows run on unread: not every cache can drop one."""
+
+    def __init__(self, model: StockModel) -> None:
+        self.model = model
+        self.live: list[int] = []
+        self.cache: Any = None
+        self.cache_name = next(
+            name for name in ("cache", "past_key_values", "cache_params") if name in model.arguments
+        )
+
+    def running(self) -> AbstractContextManager[None]:
+        return nullcontext()
+
+    def most_rows(self, prompt: int, limit: int) -> int:
+        return STOCK_ROWS
+
+    def admissible(self, waiting: Sequence[Fork]) -> int:
+        return 0 if self.live else 1
+
+    def admit(self, forks: Sequence[Fork]) -> Tensor:
+        (fork,) = forks
+        self.live, self.cache, self.rows, self.length = list(range(fork.rows)), None, fork.rows, 0
+        return self._forward(self.model.tensor([fork.prompt] * fork.rows))
+
+    def retire(self, alive: Sequence[bool]) -> list[int]:
+        order = [row for row, kept in enumerate(alive) if kept]
+        self.live = [self.live[row] for row in order]
+        return order
+
+    def step(self, tokens: list[int]) -> Tensor:
+        column = self.model.tensor([[0]] * self.rows)
+        column[self.live, 0] = self.model.tensor(tokens)
+        return self._forward(column)[self.live]
+
+    def _forward(self, tokens: Tensor) -> Tensor:
+        arguments = {self.cache_name: self.cache}
+        if "position_ids" in self.model.arguments:
+            positions = self.model.tensor(range(self.length, self.length + tokens.shape[1]))
+            arguments["position_ids"] = positions.expand_as(tokens)
+        output = self.model.forward(tokens, 1, use_cache=True, **arguments)
+        self.cache, self.length = getattr(output, self.cache_name), self.length + tokens.shape[1]
+        return output.logits[:, -1]

@@ -1,0 +1,128 @@
+"""The scheduler: admits prompts while there is room, samples, and retires each row as it stops."""
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from coppice.errors import RunError
+from coppice.generate.decoders import Decoder, Fork, StockDecoder, TreeDecoder
+from coppice.models.distribution import Distribution
+from coppice.models.language_model import LanguageModel, StockModel, TreeModel
+from coppice.types import Sample, StopReason
+
+
+@dataclass(frozen=True)
+class Request:
+    """`samples` replies to one prompt. A reply's random numbers depend on `seed` and its index alone."""
+
+    prompt: Sequence[int]
+    samples: int
+    max_new_tokens: int
+    seed: Sequence[int]
+
+
+@dataclass(frozen=True)
+class Stopping:
+    """What ends a reply before its limit. The token that ends it stays in it."""
+
+    token_ids: frozenset[int] = frozenset()
+    strings: Sequence[str] = ()
+    decode: Callable[[list[int]], str] = str
+
+    def reason(self, tokens: list[int], limit: int) -> StopReason | None:
+        if tokens[-1] in self.token_ids:
+            return "stop_token"
+        if self.strings:
+            # A token is at least a byte, and one more is needed because decoding may strip a leading space.
+            tail = self.decode(tokens[-max(len(string.encode()) for string in self.strings) - 1 :])
+            if any(string in tail for string in self.strings):
+                return "stop_string"
+        return "length" if len(tokens) >= limit else None
+
+
+@dataclass
+class _Row:
+    request: int
+    index: int
+    limit: int
+    random: np.random.Generator
+    tokens: list[int] = field(default_factory=list)
+    logprobs: list[float] = field(default_factory=list)
+
+
+class Generator:
+    def __init__(
+        self, model: LanguageModel, distribution: Distribution, stopping: Stopping, memory_bytes: int
+    ) -> None:
+        """`memory_bytes` bounds the keys and values, except that one row is always let in."""
+        self.model = model
+        self.distribution = distribution
+        self.stopping = stopping
+        self.memory_bytes = memory_bytes
+
+    @torch.inference_mode()
+    def generate(self, requests: Sequence[Request]) -> Iterator[tuple[int, int, Sample]]:
+        """Yield (request, index within it, sample) as each reply ends."""
+        decoder = self._decoder()
+        forks, waiting = _queue(requests, decoder)
+        rows: list[_Row] = []
+        with decoder.running():
+            while rows or forks:
+                logits = [decoder.step([row.tokens[-1] for row in rows])] if rows else []
+                while forks and (count := decoder.admissible(forks)):
+                    logits.append(decoder.admit(forks[:count]))
+                    rows += [row for siblings in waiting[:count] for row in siblings]
+                    del forks[:count], waiting[:count]
+                self._extend(rows, torch.cat(logits) if len(logits) > 1 else logits[0])
+                reasons = [self.stopping.reason(row.tokens, row.limit) for row in rows]
+                for row, reason in zip(rows, reasons, strict=True):
+                    if reason:
+                        yield row.request, row.index, Sample(row.tokens, row.logprobs, reason)
+                rows = [rows[index] for index in decoder.retire([reason is None for reason in reasons])]
+
+    def _decoder(self) -> Decoder:
+        match self.model:
+            case TreeModel():
+                return TreeDecoder(self.model, self.memory_bytes)
+            case StockModel():
+                return StockDecoder(self.model)
+        raise TypeError(f"no decoder for {type(self.model).__name__}")
+
+    def _extend(self, rows: list[_Row], logits: Tensor) -> None:
+        logprobs = self.distribution.filtered(self.distribution.unfiltered(logits))
+        if self.distribution.temperature == 0:
+            tokens = logprobs.argmax(-1, keepdim=True)
+        else:
+            tokens = draw(logprobs.exp(), logprobs.new_tensor([[row.random.random()] for row in rows]))
+        chosen = logprobs.gather(-1, tokens)
+        if chosen.isnan().any():
+            raise RunError(
+                "The model's logits are not finite. Lower the learning rate, or check its weights."
+            )
+        for row, [token], [logprob] in zip(rows, tokens.tolist(), chosen.tolist(), strict=True):
+            row.tokens.append(token)
+            row.logprobs.append(logprob)
+
+
+def draw(probabilities: Tensor, uniforms: Tensor) -> Tensor:
+    """Inverse transform sampling, overwriting `probabilities`. [rows, vocabulary], [rows, 1] -> [rows, 1]"""
+    running = probabilities.cumsum_(-1)
+    # The first token whose running sum reaches a point in (0, total] cannot have probability 0.
+    points = (1 - uniforms).clamp_(min=2**-25) * running[:, -1:]
+    return torch.searchsorted(running, points).clamp_(max=running.shape[-1] - 1)
+
+
+def _queue(requests: Sequence[Request], decoder: Decoder) -> tuple[list[Fork], list[list[_Row]]]:
+    """Forks and their rows, longest prompt first, so that prompts admitted together are of like length."""
+    forks, rows = [], []
+    for number, request in sorted(enumerate(requests), key=lambda item: -len(item[1].prompt)):
+        limit = request.max_new_tokens
+        most = decoder.most_rows(len(request.prompt), limit)
+        for first in range(0, request.samples, most):
+            indices = range(first, min(first + most, request.samples))
+            forks.append(Fork(request.prompt, len(indices), limit))
+            rows.append([_Row(number, i, limit, np.random.default_rng([*request.seed, i])) for i in indices])
+    return forks, rows

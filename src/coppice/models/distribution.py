@@ -1,0 +1,81 @@
+"""From logits to the distribution that is sampled. Sampler and trainer both come here, so they agree."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+from torch.utils.checkpoint import checkpoint
+
+# The head makes this many logits at a time, and keeps this many chunks for the backward pass.
+CHUNK_LOGITS = 2**24
+CHUNKS_KEPT = 4
+# A nucleus is nearly always among this many tokens, and finding them is far cheaper than a sort.
+NUCLEUS_GUESS = 512
+
+
+@dataclass(frozen=True)
+class Distribution:
+    """Temperature, then top-k, then top-p. A temperature of 0 is greedy, with unscaled logprobs."""
+
+    temperature: float = 1.0
+    top_k: int | None = None
+    top_p: float = 1.0
+
+    def unfiltered(self, logits: Tensor) -> Tensor:
+        """[tokens, vocabulary] logits -> logprobs."""
+        logits = logits.float()
+        return (logits if self.temperature in (0, 1) else logits / self.temperature).log_softmax(-1)
+
+    def filtered(self, logprobs: Tensor) -> Tensor:
+        """Logprobs renormalised over the kept tokens and -inf elsewhere; the same tensor if all are kept."""
+        if self.top_k and 0 < self.top_k < logprobs.shape[-1]:
+            top = logprobs.detach().topk(self.top_k).values
+            least = _nucleus_edge(top, top.softmax(-1), self.top_p) if self.top_p < 1 else top[:, -1:]
+        elif self.top_p < 1:
+            top = logprobs.detach().topk(min(NUCLEUS_GUESS, logprobs.shape[-1])).values
+            least = _nucleus_edge(top, top.exp(), self.top_p)
+            wide = top.exp().sum(-1) < self.top_p
+            whole = logprobs.detach()[wide].sort(descending=True).values
+            least[wide] = _nucleus_edge(whole, whole.exp(), self.top_p)
+        else:
+            return logprobs
+        return logprobs.masked_fill(logprobs < least, -torch.inf).log_softmax(-1)
+
+
+def _nucleus_edge(descending: Tensor, probabilities: Tensor, mass: float) -> Tensor:
+    """The value of the token at which the running sum reaches `mass`. [rows, tokens] -> [rows, 1]"""
+    before = (probabilities.cumsum(-1)[:, :-1] < mass).sum(-1, keepdim=True)
+    return descending.gather(-1, before)
+
+
+class Logprobs(NamedTuple):
+    filtered: Tensor  # [tokens]; -inf for a token outside top-k or top-p
+    unfiltered: Tensor  # [tokens]
+
+
+def target_logprobs(
+    head: Callable[[Tensor], Tensor],
+    states: Tensor,
+    targets: Tensor,
+    distribution: Distribution,
+    vocabulary: int,
+) -> Logprobs:
+    """The logprob of each target, never holding more than a few chunks of logits. [tokens, width], [tokens]"""
+
+    def of_chunk(states: Tensor, targets: Tensor) -> Tensor:
+        unfiltered = distribution.unfiltered(head(states))
+        filtered = distribution.filtered(unfiltered)
+        picked = unfiltered.gather(-1, targets)
+        return torch.cat([picked if filtered is unfiltered else filtered.gather(-1, targets), picked], -1)
+
+    count = -(-len(targets) * vocabulary // CHUNK_LOGITS)
+    chunks = zip(states.chunk(count), targets[:, None].chunk(count), strict=True)
+    results = [
+        checkpoint(of_chunk, *chunk, use_reentrant=False)
+        if index >= CHUNKS_KEPT and torch.is_grad_enabled()
+        else of_chunk(*chunk)
+        for index, chunk in enumerate(chunks)
+    ]
+    return Logprobs(*torch.cat(results).unbind(-1))

@@ -1,0 +1,124 @@
+"""A model's linear layers, on the fastest matrix products at hand.
+
+On x86 that is oneDNN. torch's default, MKL, leaves AVX-512 unused on AMD processors, and copies the weights
+into its own layout at every call, which costs more than the arithmetic at the batch sizes of decoding.
+"""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from transformers.pytorch_utils import Conv1D
+
+LINEAR_LAYERS = (nn.Linear, Conv1D)
+# The batch size that oneDNN picks a weight layout for. Any size can then use that layout.
+TYPICAL_BATCH = 64
+
+
+def uses_onednn(device: torch.device, dtype: torch.dtype) -> bool:
+    x86 = torch.backends.cpu.get_cpu_capability() in ("AVX2", "AVX512")
+    if not (device.type == "cpu" and x86 and torch.backends.mkldnn.is_available()):
+        return False
+    return dtype == torch.float32 or torch.ops.mkldnn._is_mkldnn_bf16_supported()
+
+
+def _onednn_linear(inputs: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    return torch.ops.mkldnn._linear_pointwise.default(inputs, weight, bias, "none", [], "")
+
+
+def _weight(layer: Any) -> Tensor:
+    """[outputs, inputs], however the layer stores it."""
+    return layer.weight.T if isinstance(layer, Conv1D) else layer.weight
+
+
+class _Linear(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, inputs: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+        ctx.save_for_backward(inputs, weight)
+        return _onednn_linear(inputs, weight, bias)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
+        inputs, weight = ctx.saved_tensors
+        rows = gradient.flatten(0, -2)
+        for_inputs, for_weight, for_bias = ctx.needs_input_grad
+        return (
+            _onednn_linear(gradient, weight.T) if for_inputs else None,
+            rows.T @ inputs.flatten(0, -2) if for_weight else None,
+            rows.sum(0) if for_bias else None,
+        )
+
+
+def _training_forward(layer: Any, inputs: Tensor) -> Tensor:
+    if torch.is_autocast_enabled("cpu"):
+        return type(layer).forward(layer, inputs)
+    return _Linear.apply(inputs, _weight(layer), layer.bias)
+
+
+class _Fused:
+    """Layers that read the same input, such as Q, K and V, as one product with a frozen copy of the weights."""
+
+    def __init__(self, layers: list[Any], dtype: torch.dtype) -> None:
+        weights = [_weight(layer).detach().to(dtype) for layer in layers]
+        self.sizes = [len(weight) for weight in weights]
+        self.dtype = dtype
+        self.weight = torch.cat(weights) if len(weights) > 1 else weights[0]
+        self.bias = None if layers[0].bias is None else torch.cat([x.bias.detach() for x in layers]).to(dtype)
+        self.product: Callable[..., Tensor] = nn.functional.linear
+        if uses_onednn(self.weight.device, dtype):
+            self.weight = torch.ops.mkldnn._reorder_linear_weight(self.weight.contiguous(), TYPICAL_BATCH)
+            self.product = _onednn_linear
+        self.inputs: Tensor | None = None
+        self.outputs: tuple[Tensor, ...] = ()
+
+    def whole(self, inputs: Tensor) -> Tensor:
+        return self.product(
+            inputs if inputs.dtype == self.dtype else inputs.to(self.dtype), self.weight, self.bias
+        )
+
+    def part(self, index: int, inputs: Tensor) -> Tensor:
+        if inputs is not self.inputs:
+            self.inputs, self.outputs = inputs, self.whole(inputs).split_with_sizes(self.sizes, -1)
+        output = self.outputs[index]
+        if index == len(self.sizes) - 1:
+            self.inputs, self.outputs = None, ()
+        return output
+
+
+class Products:
+    """Takes over the forward of a model's linear layers. `run` makes one pass, to see which share an input."""
+
+    def __init__(self, model: nn.Module, run: Callable[[], object]) -> None:
+        by_input: dict[tuple[int, bool], list[nn.Module]] = {}
+        inputs_seen = []  # kept alive, so that no two have one id
+
+        def record(layer: Any, arguments: tuple[Tensor, ...]) -> None:
+            inputs_seen.append(arguments[0])
+            by_input.setdefault((id(arguments[0]), layer.bias is None), []).append(layer)
+
+        layers = [module for module in model.modules() if type(module) in LINEAR_LAYERS]
+        hooks = [layer.register_forward_pre_hook(record) for layer in layers]
+        run()
+        for hook in hooks:
+            hook.remove()
+        self.siblings = list(by_input.values())
+        if uses_onednn(next(model.parameters()).device, torch.float32):
+            for layer in layers:
+                layer.forward = partial(_training_forward, layer)
+
+    @contextmanager
+    def frozen(self, dtype: torch.dtype) -> Iterator[None]:
+        """While the weights stand still, use fused and packed copies. They go at the end, so none is stale."""
+        before = {layer: layer.forward for layers in self.siblings for layer in layers}
+        try:
+            for layers in self.siblings:
+                fused = _Fused(layers, dtype)
+                for index, layer in enumerate(layers):
+                    layer.forward = fused.whole if len(layers) == 1 else partial(fused.part, index)
+            yield
+        finally:
+            for layer, forward in before.items():
+                layer.forward = forward

@@ -1,0 +1,129 @@
+"""Sequences laid out so that a beginning they share is computed once.
+
+Sorting sequences puts them in the depth-first order of their prefix tree, so each one adds only what follows
+its common beginning with the one before. Nothing here knows of groups: a prompt's replies, prompts with one
+system message and replies that begin alike are all the same case.
+"""
+
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from itertools import pairwise
+
+import numpy as np
+
+# A pass has a fixed cost of about this many tokens, so a trunk that saves fewer is recomputed instead.
+TRUNK_SAVING = 32
+# Attention takes a node's keys in one piece. A cap bounds its scores and masks.
+NODE_TOKENS = 512
+
+
+@dataclass(frozen=True)
+class Path:
+    """A token sequence, and the ascending positions at which the model's output is wanted."""
+
+    tokens: Sequence[int]
+    wanted: Sequence[int]
+
+
+@dataclass(frozen=True)
+class Node:
+    """A run of tokens with no branch in it, `start:end`. Its descendants are `end:last`."""
+
+    start: int
+    end: int
+    last: int
+
+
+@dataclass(frozen=True)
+class Tree:
+    """One pass's tokens. Offsets count from the `held` tokens, which an earlier pass computed."""
+
+    held: int
+    tokens: np.ndarray  # [new]
+    positions: np.ndarray  # [held + new]
+    nodes: list[Node]
+    offsets: list[np.ndarray]  # for each sequence, where each of its tokens lies
+
+
+@dataclass(frozen=True)
+class Trunk:
+    """A beginning that several passes share. It is computed first, and its keys and values are held."""
+
+    tokens: Sequence[int]
+    branches: "list[Trunk | list[int]]"
+
+
+def common_length(first: Sequence[int], second: Sequence[int]) -> int:
+    differing = (index for index, (a, b) in enumerate(zip(first, second, strict=False)) if a != b)
+    return next(differing, min(len(first), len(second)))
+
+
+def build_tree(sequences: Sequence[Sequence[int]], held: int = 0) -> Tree:
+    """Lay out sorted sequences, all of which begin with the same `held` tokens."""
+    forks = [held, *(common_length(a, b) for a, b in pairwise(sequences))]
+    starts = np.cumsum([held, *(len(tokens) - fork for tokens, fork in zip(sequences, forks, strict=True))])
+    offsets = [np.arange(held)]
+    nodes = []
+    for index, (tokens, fork) in enumerate(zip(sequences, forks, strict=True)):
+        offsets.append(np.concatenate([offsets[-1][:fork], np.arange(starts[index], starts[index + 1])]))
+        # Cut this sequence's run from its end backwards, wherever a later sequence leaves it.
+        shift, end, after = int(starts[index]) - fork, len(tokens), index + 1
+        while end > fork:
+            while after < len(forks) and forks[after] >= end:
+                after += 1
+            start = max(fork, end - NODE_TOKENS, *forks[after : after + 1])
+            nodes.append(Node(shift + start, shift + end, int(starts[after])))
+            end = start
+    runs = list(zip(sequences, forks, strict=True))
+    return Tree(
+        held,
+        np.concatenate([np.array(tokens[fork:], dtype=np.int64) for tokens, fork in runs]),
+        np.concatenate([np.arange(held), *(np.arange(fork, len(tokens)) for tokens, fork in runs)]),
+        nodes,
+        offsets[1:],
+    )
+
+
+def plan_passes(paths: Sequence[Path], budget: int) -> list[Trunk | list[int]]:
+    """Cut paths into passes of at most `budget` new tokens: lists of indices, some under a held trunk.
+
+    A path is never cut short, so one that exceeds the budget has a pass to itself.
+    """
+    order = sorted(range(len(paths)), key=lambda index: list(paths[index].tokens))
+    ordered = [paths[index] for index in order]
+    forks = [0, *(common_length(a.tokens, b.tokens) for a, b in pairwise(ordered))]
+    totals = np.cumsum([0, *(len(path.tokens) - fork for path, fork in zip(ordered, forks, strict=True))])
+
+    def size(span: range, held: int) -> int:
+        return int(totals[span.stop] - totals[span.start]) + forks[span.start] - held
+
+    def room(held: int) -> int:
+        return max(budget - held, budget // 4, 1)
+
+    def split(span: range, held: int) -> Iterator[Trunk | range]:
+        """The largest subtrees that fit a pass, and trunks for those worth holding."""
+        if len(span) == 1 or size(span, held) <= room(held):
+            yield span
+            return
+        shallowest = min(forks[span.start + 1 : span.stop])
+        trunk = min(shallowest, *(ordered[index].wanted[0] for index in span))
+        if (trunk - held) * (math.ceil(size(span, held) / room(held)) - 1) >= TRUNK_SAVING:
+            yield Trunk(ordered[span.start].tokens[:trunk], plan(span, trunk))
+            return
+        cuts = [index for index in span[1:] if forks[index] == shallowest]
+        for start, stop in pairwise([span.start, *cuts, span.stop]):
+            yield from split(range(start, stop), held)
+
+    def plan(span: range, held: int) -> list[Trunk | list[int]]:
+        pieces: list[Trunk | range] = []
+        for piece in split(span, held):
+            if pieces and isinstance(piece, range) and isinstance(pieces[-1], range):
+                joined = range(pieces[-1].start, piece.stop)
+                if size(joined, held) <= room(held):
+                    pieces[-1] = joined
+                    continue
+            pieces.append(piece)
+        return [order[piece.start : piece.stop] if isinstance(piece, range) else piece for piece in pieces]
+
+    return plan(range(len(paths)), 0) if paths else []

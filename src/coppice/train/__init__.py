@@ -1,0 +1,1 @@
+"""The learner, its optimizer and its memory."""

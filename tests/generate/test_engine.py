@@ -1,0 +1,184 @@
+import random
+from collections import Counter
+
+import pytest
+import torch
+
+from coppice.errors import RunError
+from coppice.generate import Generator, Request, Stopping, decoders
+from coppice.generate.engine import draw
+from coppice.models import kernels, products
+from coppice.models.distribution import Distribution
+from coppice.train.learner import Learner, Targets
+from tests.tiny import END, FAMILIES, load, load_stock, tiny_tokenizer
+
+GREEDY = Distribution(temperature=0)
+OFTEN = Stopping(frozenset(range(0, 256, 16)))
+
+
+def prompts(lengths, seed=0):
+    draws = random.Random(seed)
+    return [[256, 1, 2] + [draws.randrange(256) for _ in range(length)] for length in lengths]
+
+
+def generate(model, requests, sampling=None, stopping=OFTEN, memory=2**30):
+    done = Generator(model, sampling or Distribution(), stopping, memory).generate(requests)
+    return {(request, index): sample for request, index, sample in done}
+
+
+def assert_trainer_agrees(model, requests, samples, sampling):
+    sequences = []
+    for (number, _), sample in samples.items():
+        prompt = requests[number].prompt
+        sequences.append(
+            Targets(prompt + sample.tokens, range(len(prompt), len(prompt) + len(sample.tokens)))
+        )
+    scored = Learner(model, sampling, 300, 300).forward(sequences)
+    for sample, logprobs in zip(samples.values(), scored, strict=True):
+        torch.testing.assert_close(torch.tensor(sample.logprobs), logprobs, atol=1e-4, rtol=0)
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_greedy_output_equals_stock_generate(tiny_folder, family):
+    stock, texts, limits = load_stock(tiny_folder(family)), prompts([1, 20, 9]), [70, 5, 30]
+    requests = [Request(text, 2, limit, [0]) for text, limit in zip(texts, limits, strict=True)]
+    samples = generate(load(tiny_folder(family)), requests, GREEDY, Stopping(frozenset([END])))
+    for number, request in enumerate(requests):
+        ids = torch.tensor([request.prompt])
+        expected = stock.generate(
+            ids, attention_mask=torch.ones_like(ids), do_sample=False, max_new_tokens=request.max_new_tokens
+        )
+        assert samples[number, 0].tokens == samples[number, 1].tokens == expected[0, ids.shape[1] :].tolist()
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_sampler_and_trainer_agree_while_rows_come_and_go(tiny_folder, family, monkeypatch):
+    monkeypatch.setitem(decoders.MOST_ROWS, "cpu", 8)
+    model = load(tiny_folder(family))
+    requests = [Request(text, 3, 70, [number]) for number, text in enumerate(prompts([4, 200, 30, 1, 12]))]
+    samples = generate(model, requests)
+    assert len(samples) == 15
+    assert_trainer_agrees(model, requests, samples, Distribution())
+
+
+@pytest.mark.parametrize(
+    "sampling",
+    [
+        Distribution(0.6),
+        Distribution(1.5),
+        Distribution(top_p=0.5),
+        Distribution(0.7, 2),
+        Distribution(1, 9, 0.8),
+    ],
+)
+def test_frozen_weights_give_ratio_one_at_any_sampling_setting(tiny_model, sampling):
+    model, requests = load(tiny_model), [Request(text, 4, 20, [1]) for text in prompts([5, 9])]
+    assert_trainer_agrees(model, requests, generate(model, requests, sampling), sampling)
+
+
+@pytest.mark.parametrize("family", ["mistral", "gpt2"])
+def test_the_kernels_for_other_devices_sample_the_same(tiny_folder, family, monkeypatch):
+    requests = [Request(text, 3, 30, [1]) for text in prompts([5, 19])]
+    usual = generate(load(tiny_folder(family)), requests)
+    monkeypatch.setattr(kernels, "has_fused_kernel", lambda *_: False)
+    monkeypatch.setattr(products, "uses_onednn", lambda *_: False)
+    other = generate(load(tiny_folder(family)), requests)
+    assert {key: each.tokens for key, each in other.items()} == {
+        key: each.tokens for key, each in usual.items()
+    }
+
+
+def test_sampled_tokens_follow_the_softmax(tiny_model):
+    (prompt,), count = prompts([6]), 6000
+    expected = (load_stock(tiny_model)(torch.tensor([prompt])).logits[0, -1] / 0.5).softmax(-1) * count
+    samples = generate(load(tiny_model), [Request(prompt, count, 1, [3])], Distribution(0.5))
+    seen = Counter(sample.tokens[0] for sample in samples.values())
+    observed, common = torch.tensor([seen[token] for token in range(len(expected))]), expected >= 5
+    chi_square, cells = ((observed - expected) ** 2 / expected)[common].sum(), common.sum()
+    assert cells > 100
+    assert abs(chi_square - cells) < 4 * (2 * cells).sqrt()
+
+
+def test_a_token_of_probability_zero_is_never_drawn():
+    probabilities = torch.tensor([[0, 0.5, 0, 0.5, 0]]).repeat(3, 1)
+    assert draw(probabilities, torch.tensor([[0.0], [0.5], [1.0]])).flatten().tolist() == [3, 1, 1]
+
+
+def test_seeds_make_samples_differ_and_repeat(tiny_model):
+    model, (prompt,) = load(tiny_model), prompts([6])
+
+    def replies(seed):
+        samples = generate(model, [Request(prompt, 8, 12, seed)], stopping=Stopping())
+        return [tuple(samples[0, index].tokens) for index in range(8)]
+
+    assert len({*replies([1, 0]), *replies([1, 1]), *replies([2, 0])}) == 24
+    assert replies([1, 0]) == replies([1, 0])
+
+
+@pytest.mark.parametrize("tokens", [1, 150, 400])
+def test_the_memory_budget_holds_and_changes_no_sample(tiny_model, tokens, monkeypatch):
+    model, held = load(tiny_model), []
+    requests = [Request(text, 4, 64, [number]) for number, text in enumerate(prompts([4, 20, 30, 1, 12]))]
+    roomy, step = generate(model, requests), decoders.TreeDecoder.step
+
+    def measured(self, column):
+        logits = step(self, column)
+        stores = [store for cohort in self.limits for store in (cohort.prompts, cohort.replies)]
+        held.append(sum(side.nbytes for store in stores for pair in store.layers.values() for side in pair))
+        return logits
+
+    monkeypatch.setattr(decoders.TreeDecoder, "step", measured)
+    tight = generate(model, requests, memory=tokens * model.cache_bytes_per_token)
+    assert {key: each.tokens for key, each in tight.items()} == {
+        key: each.tokens for key, each in roomy.items()
+    }
+    assert max(held) <= max(tokens, 33 + 64) * model.cache_bytes_per_token
+
+
+def test_each_prompt_is_computed_once_and_no_finished_row_is_decoded(tiny_model):
+    model, computed = load(tiny_model), []
+    model.module.get_input_embeddings().register_forward_hook(
+        lambda _, ids, __: computed.append(ids[0].numel())
+    )
+    samples = generate(model, [Request(text, 8, 40, [0]) for text in prompts([50, 60])])
+    assert sum(computed) == 3 + 50 + 60 + sum(len(sample.tokens) - 1 for sample in samples.values())
+
+
+def test_a_cut_off_reply_keeps_its_tokens_and_a_lone_stop_token_is_a_reply(tiny_model):
+    model, requests = load(tiny_model), [Request(prompts([6])[0], 1, 9, [0])]
+    cut = generate(model, requests, stopping=Stopping())[0, 0]
+    assert (len(cut.tokens), cut.stop_reason) == (9, "length")
+    assert (
+        cut.tokens
+        == generate(model, [Request(prompts([6])[0], 1, 12, [0])], stopping=Stopping())[0, 0].tokens[:9]
+    )
+    lone = generate(model, requests, stopping=Stopping(frozenset(cut.tokens[:1])))[0, 0]
+    assert (lone.tokens, lone.stop_reason) == (cut.tokens[:1], "stop_token")
+
+
+def test_a_stop_string_ends_the_reply_at_the_token_that_completes_it():
+    tokenizer = tiny_tokenizer()
+    stopping, tokens = (
+        Stopping(strings=["</ä>", "zz"], decode=tokenizer.decode),
+        tokenizer.encode("a</b></ä>"),
+    )
+    reasons = [stopping.reason(tokens[: end + 1], 99) for end in range(len(tokens))]
+    assert reasons == [None] * (len(tokens) - 1) + ["stop_string"]
+
+
+def test_sampling_follows_the_weights_after_an_update(tiny_model):
+    model, requests = load(tiny_model), [Request(text, 4, 20, [1]) for text in prompts([5])]
+    before = generate(model, requests)
+    with torch.no_grad():
+        for parameter in model.module.parameters():
+            parameter.mul_(1.5)
+    after = generate(model, requests)
+    assert after != before
+    assert_trainer_agrees(model, requests, after, Distribution())
+
+
+def test_broken_weights_stop_the_run(tiny_model):
+    model = load(tiny_model)
+    model.backbone.norm.weight.data.fill_(torch.nan)
+    with pytest.raises(RunError, match="not finite"):
+        generate(model, [Request([1, 2], 2, 4, [0])])

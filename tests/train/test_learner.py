@@ -1,0 +1,116 @@
+import random
+
+import pytest
+import torch
+from transformers import TopKLogitsWarper, TopPLogitsWarper
+
+from coppice.models import distribution, kernels, products
+from coppice.models.distribution import Distribution
+from coppice.models.language_model import TreeModel
+from coppice.train.learner import Learner, Targets
+from tests.tiny import END, FAMILIES, FAST, load, load_stock, padded_logprobs
+
+
+def groups(seed=0):
+    """Two prompts with one beginning. Replies of 1 to 60 tokens, two that begin alike, and a repeated one."""
+    draw = random.Random(seed)
+
+    def text(length):
+        return [draw.randrange(256) for _ in range(length)]
+
+    system, opening = text(40), text(3)
+    sequences = []
+    for prompt in (system + text(45), system + text(5)):
+        replies = [[END], [*text(1), END], opening + text(27), opening + text(57), [END], opening]
+        sequences += [Targets(prompt + r, range(len(prompt), len(prompt) + len(r))) for r in replies]
+    return sequences
+
+
+def weighted(indices, logprobs):
+    """A loss in which every token of every sequence has a weight of its own."""
+    return sum(
+        (each * torch.arange(len(each)).add(index).cos()).sum()
+        for index, each in zip(indices, logprobs, strict=True)
+    )
+
+
+def check_against_stock(folder, budget, sampling=None, warp=lambda logits: logits, tolerance=1e-4, **policy):
+    sequences, stock, model = groups(), load_stock(folder), load(folder, **policy)
+    expected = weighted(range(len(sequences)), padded_logprobs(stock, sequences, warp))
+    expected.backward()
+
+    def loss(indices, logprobs):
+        return weighted(indices, logprobs.filtered.split([len(sequences[i].positions) for i in indices]))
+
+    value = Learner(model, sampling or Distribution(), budget, budget).forward_backward(sequences, loss)
+    assert value == pytest.approx(expected.item(), abs=10 * tolerance)
+    largest = max(parameter.grad.norm() for parameter in stock.parameters())
+    for (name, ours), theirs in zip(model.module.named_parameters(), stock.parameters(), strict=True):
+        assert (ours.grad - theirs.grad).norm() <= tolerance * (theirs.grad.norm() + 1e-2 * largest), name
+    return model
+
+
+@pytest.mark.parametrize("budget", [130, 4096])
+@pytest.mark.parametrize("family", FAMILIES)
+def test_loss_and_gradients_equal_a_padded_stock_forward(tiny_folder, family, budget):
+    model = check_against_stock(tiny_folder(family), budget)
+    assert isinstance(model, TreeModel) == (family in FAST)
+
+
+@pytest.mark.parametrize("budget", [1, 60, 200])
+def test_the_token_budget_does_not_change_the_gradient(tiny_model, budget):
+    check_against_stock(tiny_model, budget)
+
+
+@pytest.mark.parametrize("family", ["mistral", "gpt2"])
+def test_the_kernels_for_other_devices_give_the_same_gradient(tiny_folder, family, monkeypatch):
+    monkeypatch.setattr(kernels, "has_fused_kernel", lambda *_: False)
+    monkeypatch.setattr(products, "uses_onednn", lambda *_: False)
+    assert isinstance(check_against_stock(tiny_folder(family), 130), TreeModel)
+
+
+@pytest.mark.parametrize("family", ["llama", "qwen3_moe", "gemma2"])
+def test_activation_checkpointing_does_not_change_the_gradient(tiny_folder, family):
+    check_against_stock(tiny_folder(family), 130, dtensor_cfg={"activation_checkpointing": True})
+
+
+def test_activation_checkpointing_keeps_less_for_the_backward_pass(tiny_model):
+    def kept(enabled):
+        model, sizes = load(tiny_model, dtensor_cfg={"activation_checkpointing": enabled}), []
+        with torch.autograd.graph.saved_tensors_hooks(lambda t: sizes.append(t.nbytes) or t, lambda t: t):
+            Learner(model, Distribution(), 4096, 4096).forward_backward(
+                groups(), lambda _, x: x.filtered.sum()
+            )
+        return sum(sizes)
+
+    assert kept(True) < 0.6 * kept(False)
+
+
+def test_a_head_in_many_chunks_gives_the_same_gradient(tiny_model, monkeypatch):
+    monkeypatch.setattr(distribution, "CHUNK_LOGITS", 5000)
+    check_against_stock(tiny_model, 4096, Distribution(temperature=0.6), lambda logits: logits / 0.6)
+
+
+@pytest.mark.parametrize("family", ["llama", "gemma3_text", "gpt2", "gemma2"])
+def test_bfloat16_products_leave_float32_weights_and_a_close_gradient(tiny_folder, family):
+    model = check_against_stock(tiny_folder(family), 130, tolerance=0.08, precision="bfloat16")
+    assert {parameter.dtype for parameter in model.module.parameters()} == {torch.float32}
+
+
+def test_packed_sequences_do_not_see_each_other(tiny_model):
+    learner = Learner(load(tiny_model), Distribution(), 4096, 4096)
+    scored = Targets([200, 5, 6, 7, 8], [1, 2, 3, 4])
+    (alone,) = learner.forward([scored])
+    for before in ([1, 2, 3, 4, 5, 6], [9] * 30):
+        torch.testing.assert_close(learner.forward([Targets(before, [1]), scored])[1], alone)
+
+
+@pytest.mark.parametrize(("top_k", "top_p"), [(2, 1.0), (None, 0.5), (None, 0.999), (40, 0.7)])
+def test_filters_keep_the_tokens_that_transformers_keeps(top_k, top_p):
+    logits = (
+        torch.randn(16, 3000, generator=torch.Generator().manual_seed(0)) * torch.linspace(1, 6, 16)[:, None]
+    )
+    sampling = Distribution(0.8, top_k, top_p)
+    expected = TopPLogitsWarper(top_p)(None, TopKLogitsWarper(top_k or 3000)(None, logits.double() / 0.8))
+    ours = sampling.filtered(sampling.unfiltered(logits))
+    torch.testing.assert_close(ours.exp(), expected.softmax(-1).float(), atol=1e-5, rtol=1e-3)
