@@ -13,7 +13,7 @@ from coppice.errors import Problem
 
 Role = Literal["train", "validation"]
 
-_FILE = re.compile(r"\.(jsonl|ndjson|json|csv|tsv|txt|parquet|arrow)(\.gz)?$", re.IGNORECASE)
+DATA_FILE = re.compile(r"\.(jsonl|ndjson|json|csv|tsv|txt|parquet|arrow)(\.gz)?$", re.IGNORECASE)
 _EVERY_DATASET = "dataset_name data_path name repeat max_samples prompt_file processor env_name"
 _PROCESSORS = (
     "default",
@@ -102,7 +102,7 @@ class DataEntry(EntryConfig):
 
     @property
     def names_files(self) -> bool:
-        return bool(_FILE.search(self.data_path or ""))
+        return bool(DATA_FILE.search(self.data_path or ""))
 
 
 class DataConfig(BaseModel):
@@ -262,7 +262,7 @@ def _refusal(entry: DataEntry, option: str) -> str | None:
     if (
         option == "dataset_name"
         and name not in DATASETS
-        and (_FILE.search(name) or not _CLASS_PATH.fullmatch(name))
+        and (DATA_FILE.search(name) or not _CLASS_PATH.fullmatch(name))
     ):
         return f"there is no dataset {name}.{_nearest(name, DATASETS)} For a file or a hub id, use data_path."
     if option == "processor" and entry.processor not in _PROCESSORS:

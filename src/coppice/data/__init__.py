@@ -1,0 +1,22 @@
+"""Datasets: reading, checking, chat rendering and mixing."""
+
+from coppice.data.acereason import AceReasonMathDataset
+from coppice.data.build import Data, Datasets, build_data
+from coppice.data.chat import Chat
+from coppice.data.loaders import BatchedDataDict, next_batch
+from coppice.data.sets import Pair, PairSet, PromptSet
+from coppice.data.stream import PromptStream
+
+__all__ = [
+    "AceReasonMathDataset",
+    "BatchedDataDict",
+    "Chat",
+    "Data",
+    "Datasets",
+    "Pair",
+    "PairSet",
+    "PromptSet",
+    "PromptStream",
+    "build_data",
+    "next_batch",
+]

@@ -1,0 +1,196 @@
+"""From a recipe's `data` section to checked datasets, for every algorithm."""
+
+import math
+import re
+import sys
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import PurePath
+from typing import Any, Generic, Literal, TypeVar, overload
+
+import numpy as np
+
+from coppice.config import Config
+from coppice.config.data import DATA_FILE, DataConfig, DataEntry, Role
+from coppice.config.datasets import USER_CLASS
+from coppice.data.chat import Chat
+from coppice.data.files import BadRow, BadSource, Source
+from coppice.data.layouts import tree_paths
+from coppice.data.reader import TOO_LONG, Reader
+from coppice.data.sets import PairSet, PromptSet, RowSet, rows_text, scan
+from coppice.data.sources import Objects, open_class, open_source
+from coppice.errors import InputError, Problem
+from coppice.types import Prompt
+
+Set = TypeVar("Set", PromptSet, PairSet)
+
+_OPEN_ASSISTANT_SYSTEM = {"role": "system", "content": "You are a helpful assistant."}
+
+
+@dataclass(frozen=True)
+class Datasets(Generic[Set]):
+    train: list[Set]
+    validation: list[Set]
+    notes: list[str]  # lines for the user
+
+
+class Data(Datasets[PromptSet]):
+    """The datasets of an RL run."""
+
+    def validation_prompts(self, limit: int | None, seed: int) -> list[Prompt]:
+        """At most `limit` prompts. Sets get equal shares, and what a small set leaves goes to the others."""
+        left = sum(map(len, self.validation)) if limit is None else limit
+        shares = {}
+        for done, rows in enumerate(sorted(self.validation, key=len)):
+            shares[rows.name] = min(len(rows), math.ceil(left / (len(self.validation) - done)))
+            left -= shares[rows.name]
+        prompts = []
+        for rows in self.validation:
+            # Cycling through one order uses every row of a repeated set before any comes again.
+            order = np.random.default_rng(seed).permutation(len(rows) // rows.repeat)
+            prompts += [rows[index] for index in np.sort(np.resize(order, shares[rows.name]))]
+        return prompts
+
+
+@overload
+def build_data(config: Config, chat: Chat, *, train: Any = None, validation: Any = None) -> Data: ...
+@overload
+def build_data(
+    config: Config, chat: Chat, *, train: Any = None, validation: Any = None, pairs: Literal[True]
+) -> Datasets[PairSet]: ...
+def build_data(
+    config: Config, chat: Chat, *, train: Any = None, validation: Any = None, pairs: bool = False
+) -> Any:
+    """Read and check every dataset. Rows given as `train` or `validation` replace the recipe's."""
+    limit = config.data.max_input_seq_length or sys.maxsize
+    # A prompt has to leave room for a reply; a pair is complete, and may fill the limit.
+    limit = limit + 1 if pairs else min(limit, config.policy.generation.max_model_len)
+    sets: dict[Role, list[Any]] = {"train": [], "validation": []}
+    problems: list[Problem] = []
+    if train is None and not config.data.train_entries:
+        problems.append(
+            Problem("data.train", "there is no training data. Set data.train.data_path to a file.")
+        )
+    for entry, given in [
+        *_entries(config.data, "train", train),
+        *_entries(config.data, "validation", validation),
+    ]:
+        try:
+            for rows in _load(Reader(entry, chat, limit, pairs), given):
+                rows.name = _distinct(rows.name, [other.name for other in sets[rows.role]])
+                sets[rows.role].append(rows)
+                if not rows:
+                    problems.append(too_few([rows], f"{rows.role} needs at least one", "Add rows"))
+        except InputError as error:
+            problems += error.problems
+        except BadSource as error:
+            problems.append(Problem(entry.key, str(error)))
+    if not problems and not pairs and not config.data.use_multiple_dataloader:
+        size = config.grpo.num_prompts_per_step
+        if sum(map(len, sets["train"])) < size:
+            remedy = "Lower grpo.num_prompts_per_step, or add rows"
+            problems.append(too_few(sets["train"], f"each step takes {size:,}", remedy))
+    if problems:
+        raise InputError(problems)
+    notes = chat.notes + list(_notes(sets["train"], sets["validation"]))
+    return (Datasets if pairs else Data)(sets["train"], sets["validation"], notes)
+
+
+def too_few(sets: Sequence[RowSet[Any]], need: str, remedy: str) -> Problem:
+    names = " + ".join(rows.name for rows in sets)
+    text = [f"{names} has {rows_text(sum(map(len, sets)), 'usable row')}, but {need}. {remedy}."]
+    text += [note for rows in sets for note in rows.drop_notes]
+    if any(TOO_LONG in rows.dropped for rows in sets):
+        text.append(
+            "To keep longer rows, raise data.max_input_seq_length and policy.max_total_sequence_length."
+        )
+    return Problem(sets[0].entry.key if len(sets) == 1 else "data.train", " ".join(text))
+
+
+def _entries(data: DataConfig, role: Role, given: Any) -> list[tuple[DataEntry, Any]]:
+    if given is not None:
+        return [(data.entry_for_rows(role), given)]
+    return [(entry, None) for entry in (data.train_entries if role == "train" else data.validation_entries)]
+
+
+def _load(reader: Reader, given: Any) -> Iterator[RowSet[Any]]:
+    """The entry's dataset, then the rows that it holds out, if any."""
+    entry, held_source = reader.entry, None
+    kind = PairSet if reader.pairs else PromptSet
+    name = entry.name or (entry.role if given is not None else _name(entry))
+    if given is not None:
+        source: Source = Objects(given, entry.role)
+    elif entry.spec is USER_CLASS:
+        source, held_source = open_class(entry)
+    else:
+        source = open_source(entry)
+    if entry.spec.layout == "message_tree":
+        source = _conversations(source)
+
+    wanted, held = _choose(entry, len(source), 0 if held_source else entry.split_validation_size or 0)
+    found = scan(source, reader, wanted)
+    yield kind(name, entry.role, found, ~held, entry.repeat)
+    if held_source:
+        held = np.ones(len(held_source), bool)
+        found = scan(held_source, reader, held)
+    if held.any():
+        yield kind(name, "validation", found, held, 1)
+
+
+def _choose(entry: DataEntry, count: int, hold_out: float) -> tuple[np.ndarray, np.ndarray]:
+    """Masks of the rows in use and of those held out, drawn as `shuffle` and `train_test_split` draw them.
+
+    The draw comes before any row is dropped, so another tokenizer or limit moves no row across the split.
+    """
+    rows = np.arange(count)
+    if entry.max_samples:
+        rows = np.random.default_rng(entry.seed).permutation(count)[: entry.max_samples]
+    size = int(hold_out) if hold_out >= 1 else math.ceil(hold_out * len(rows))
+    if size and size >= len(rows):
+        message = f"holds out {size:,} of {rows_text(len(rows))}, which leaves none to train on. Lower it."
+        raise InputError.at(f"{entry.key}.split_validation_size", message)
+    wanted, held = np.zeros(count, bool), np.zeros(count, bool)
+    wanted[rows] = True
+    held[rows[np.random.default_rng(entry.seed).permutation(len(rows))[:size]]] = True
+    return wanted, held
+
+
+def _conversations(trees: Source) -> Source:
+    """A row for each conversation in OpenAssistant's trees, numbered by the line of its tree."""
+    rows, numbers = [], []
+    for index, tree in enumerate(trees):
+        try:
+            if isinstance(tree, BadRow):
+                raise tree
+            paths = list(tree_paths(tree.get("prompt")))
+        except BadRow as error:
+            raise BadSource(f"{trees.where([index])}: {error}") from error
+        rows += [{"messages": [_OPEN_ASSISTANT_SYSTEM, *path]} for path in paths]
+        numbers += [trees.locate(index)[1]] * len(paths)
+    return Objects(rows, trees.label, numbers)
+
+
+def _name(entry: DataEntry) -> str:
+    """A built-in dataset's own name; for a path, its last two parts, as in NeMo RL."""
+    if entry.spec is USER_CLASS:
+        return re.split("[.:]", entry.dataset_name)[-1]
+    if entry.spec.hub_id or not entry.data_path:
+        return entry.dataset_name
+    parts = PurePath(DATA_FILE.sub("", entry.data_path)).parts
+    words = [word for part in parts if (word := re.sub(r"[^\w.-]+", "-", part).strip("._-"))]
+    return "-".join(words[-2:]) or entry.role
+
+
+def _distinct(name: str, taken: Sequence[str]) -> str:
+    options = [name, *(f"{name}-{number}" for number in range(2, len(taken) + 2))]
+    return next(option for option in options if option not in taken)
+
+
+def _notes(train: list[RowSet[Any]], validation: list[RowSet[Any]]) -> Iterator[str]:
+    for rows in train + validation:
+        yield from (f"{rows.name} ({rows.role}): {note}" for note in rows.drop_notes)
+    trained = np.concatenate([rows.question_hashes for rows in train])
+    for rows in validation:
+        if seen := int(np.isin(rows.question_hashes, trained).sum()):
+            total = rows_text(len(rows.question_hashes), "prompt")
+            yield f"{rows.name} (validation): {seen:,} of its {total} also occur in training."

@@ -1,0 +1,130 @@
+"""Messages to tokens and back, exactly as the saved model will be served."""
+
+from collections.abc import Mapping, Sequence
+from functools import cached_property
+from pathlib import Path
+from typing import Any, Protocol, Self
+
+from coppice.errors import InputError
+from coppice.types import Message
+
+_KEY = "policy.tokenizer"
+_BOS = "{% if not messages[0]['content'].startswith(bos_token) %}{{ bos_token }}{% endif %}"
+_BARE = "{% for message in messages %}{{ message['content'] }}{% endfor %}"
+_LINES = (
+    "{% for message in messages %}{{ message['content'] }}"
+    "{{ eos_token if message['role'] == 'assistant' else '\\n' }}{% endfor %}"
+)
+_QUESTION = {"role": "user", "content": "Hello"}
+
+
+class TokenizerSettings(Protocol):
+    """The recipe's `policy.tokenizer`."""
+
+    @property
+    def name(self) -> str | None: ...
+    @property
+    def chat_template(self) -> str | None: ...
+    @property
+    def chat_template_kwargs(self) -> Mapping[str, Any] | None: ...
+
+
+class Chat:
+    """A tokenizer with its chat template."""
+
+    def __init__(self, tokenizer: Any, template_kwargs: Mapping[str, Any] | None = None) -> None:
+        self.tokenizer = tokenizer
+        self.notes: list[str] = []
+        self._template_kwargs = dict(template_kwargs or {})
+        if tokenizer.pad_token is None:
+            tokenizer.pad_token = tokenizer.eos_token
+        if not tokenizer.chat_template:
+            tokenizer.chat_template = _with_bos(_LINES, tokenizer)
+            self.notes.append(
+                "The tokenizer has no chat template, so each message is shown as a line of plain text. "
+                f"Set {_KEY}.chat_template to change that."
+            )
+
+    @classmethod
+    def load(cls, settings: TokenizerSettings) -> Self:
+        tokenizer = _load_tokenizer(settings.name or "")
+        if settings.chat_template is None:
+            tokenizer.chat_template = _with_bos(_BARE, tokenizer)
+        elif settings.chat_template != "default":
+            tokenizer.chat_template = _template_text(settings.chat_template)
+        chat = cls(tokenizer, settings.chat_template_kwargs)
+        try:
+            shown = chat.render([_QUESTION])
+        except Exception as error:
+            message = f"fails on one user message ({error}). Check it and chat_template_kwargs."
+            raise InputError.at(f"{_KEY}.chat_template", message) from error
+        if _QUESTION["content"] not in shown:
+            message = "leaves out the user's message. Give Jinja that prints `messages`, or a .jinja file."
+            raise InputError.at(f"{_KEY}.chat_template", message)
+        return chat
+
+    def render(self, messages: Sequence[Message], tools: Any = None, *, open_reply: bool = True) -> str:
+        """The template's text; with `open_reply`, up to where the model's next reply begins."""
+        kwargs = self._template_kwargs | ({"tools": tools} if tools else {})
+        return self.tokenizer.apply_chat_template(
+            list(messages), tokenize=False, add_generation_prompt=open_reply, **kwargs
+        )
+
+    def encode(self, text: str) -> list[int]:
+        """Adds no special tokens: they are the template's to write, and would otherwise come twice."""
+        return self.tokenizer.encode(text, add_special_tokens=False, verbose=False)
+
+    def prompt_tokens(self, messages: Sequence[Message], tools: Any = None) -> list[int]:
+        return self.encode(self.render(messages, tools))
+
+    def decode(self, tokens: Sequence[int]) -> str:
+        return self.tokenizer.decode(tokens, skip_special_tokens=True, clean_up_tokenization_spaces=False)
+
+    @cached_property
+    def stop_token_ids(self) -> list[int]:
+        """The tokenizer's EOS, and the special token with which the template ends a reply."""
+        reply = "Goodbye"
+        text = self.render([_QUESTION, {"role": "assistant", "content": reply}], open_reply=False)
+        ending = text.rpartition(reply)[2].lstrip() if reply in text else ""
+        added = self.tokenizer.get_added_vocab()
+        closer = max((token for token in added if token and ending.startswith(token)), key=len, default=None)
+        ids = [self.tokenizer.eos_token_id, added.get(closer)]
+        return [token for token in dict.fromkeys(ids) if token is not None]
+
+
+def _load_tokenizer(name: str) -> Any:
+    from transformers import AutoTokenizer
+
+    remedy = "Check policy.model_name: it should be a model folder, or a hub id that this machine can reach."
+    try:
+        tokenizer = AutoTokenizer.from_pretrained(name, trust_remote_code=False)
+    except Exception as error:
+        reason = str(error).strip().partition("\n")[0]
+        raise InputError.at(
+            f"{_KEY}.name", f"cannot load the tokenizer of {name}: {reason} {remedy}"
+        ) from error
+    # Given a folder with a model but no vocabulary, transformers builds an empty tokenizer.
+    if len(tokenizer) <= len(tokenizer.all_special_ids) + 1:
+        raise InputError.at(f"{_KEY}.name", f"{name} has no tokenizer files. {remedy}")
+    return tokenizer
+
+
+def _template_text(setting: str) -> str:
+    return read_text(setting, f"{_KEY}.chat_template") if setting.endswith(".jinja") else setting
+
+
+def _with_bos(template: str, tokenizer: Any) -> str:
+    """Our own templates begin as the tokenizer begins any plain text."""
+    adds_bos = tokenizer.encode("a")[:1] == [tokenizer.bos_token_id]
+    return _BOS + template if adds_bos else template
+
+
+def read_text(path: str, key: str) -> str:
+    """A template or prompt file that the recipe names at `key`."""
+    try:
+        return Path(path).expanduser().read_text(encoding="utf-8-sig")
+    except OSError as error:
+        message = f"cannot read {path}: {error.strerror} (the working directory is {Path.cwd()})."
+        raise InputError.at(key, message) from error
+    except UnicodeDecodeError as error:
+        raise InputError.at(key, f"{path} is not UTF-8 text. Save it as UTF-8.") from error

@@ -1,0 +1,98 @@
+"""One entry's way from a raw row to what the model is shown."""
+
+from string import Formatter
+
+from coppice.config.data import DataEntry
+from coppice.data.chat import Chat, read_text
+from coppice.data.files import BadRow, Row, Source
+from coppice.data.layouts import Example, Skip, choose_layout, without_nulls
+from coppice.data.lengths import LengthCheck
+from coppice.errors import InputError
+from coppice.types import Message
+
+TOO_LONG = "too long"
+
+
+class Reader:
+    """Applies an entry's layout, prompt file and system prompt. Rows need fewer than `limit` tokens."""
+
+    def __init__(self, entry: DataEntry, chat: Chat, limit: int, pairs: bool) -> None:
+        layout = choose_layout(entry, pairs)
+        if layout is None:
+            holds, needs = ("prompts", "preference pairs") if pairs else ("preference pairs", "prompts")
+            message = f"{entry.dataset_name} holds {holds}, but this algorithm needs {needs}. Choose another."
+            raise InputError.at(f"{entry.key}.dataset_name", message)
+        if entry.processor == "math_data_processor":
+            columns = {"input_key": "problem", "output_key": "expected_answer"}
+            entry = entry.model_copy(update={k: v for k, v in columns.items() if not getattr(entry, k)})
+        self.entry, self.limit, self.pairs = entry, limit, pairs
+        self._chat, self._layout = chat, layout
+        self._needs_answer = entry.spec.hub_id is not None and not pairs
+        self.before, self.after = _around_question(entry)
+        path = entry.system_prompt_file
+        self.system = read_text(path, f"{entry.key}.system_prompt_file") if path else None
+        self._lengths = LengthCheck(chat, lambda example: len(self.tokens(example)), limit)
+
+    def read(self, row: Row | BadRow, source: Source) -> Example:
+        if isinstance(row, BadRow):
+            raise row
+        example = self._layout(row, self.entry)
+        if example.answer is None and self._needs_answer:
+            raise Skip("no answer")
+        if row.get("image") is not None or row.get("images"):
+            raise BadRow(
+                "has an image, and images are not available. Remove the column to use the text alone."
+            )
+        if source.pads_with_nulls and type(example.prompt) is not str:
+            example.prompt, example.tools = without_nulls(example.prompt), without_nulls(example.tools)
+            if example.replies:
+                example.replies = without_nulls(example.replies[0]), without_nulls(example.replies[1])
+        return example
+
+    def fits(self, example: Example) -> bool:
+        if example.replies is None:
+            return self._lengths.fits(example)
+        return all(self._lengths.fits(Example(example.messages + reply)) for reply in example.replies)
+
+    def messages(self, example: Example) -> list[Message]:
+        messages = [dict(message) for message in example.messages]
+        for message in messages:
+            if message["role"] == "user":
+                message["content"] = self.before + message["content"] + self.after
+                break
+        if self.system and messages[0]["role"] == "system":
+            messages[0]["content"] = f"{self.system}\n\n{messages[0]['content']}"
+        elif self.system:
+            messages.insert(0, {"role": "system", "content": self.system})
+        return messages
+
+    def tokens(self, example: Example) -> list[int]:
+        messages = self.messages(example)
+        try:
+            text = self._chat.render(messages, example.tools, open_reply=not self.pairs)
+        except Exception as error:  # a template is a program, and can fail in any way
+            texts = [message.get("content") or "" for message in messages]
+            quotes = any(len(text) > 3 and text in str(error) for text in texts)
+            reason = type(error).__name__ if quotes else str(error)[:200]
+            remedy = "Check the order of roles, the system prompt and policy.tokenizer.chat_template."
+            raise BadRow(f"the chat template refuses it ({reason}). {remedy}") from error
+        return self._chat.encode(text.encode().decode())  # a lone surrogate fails here, as a UnicodeError
+
+
+def _around_question(entry: DataEntry) -> tuple[str, str]:
+    """The prompt file's text before and after its `{}`."""
+    if not entry.prompt_file:
+        return "", ""
+    key = f"{entry.key}.prompt_file"
+    text = read_text(entry.prompt_file, key)
+    if entry.processor == "multichoice_qa_processor":
+        return f"{text}\n\n", ""
+    try:
+        fields = [field for _, field, _, _ in Formatter().parse(text) if field is not None]
+        if fields in ([""], ["0"]):
+            before, after = text.format("\0").split("\0")
+            return before, after
+    except ValueError:
+        pass
+    message = "needs exactly one {} where the question goes. Double any other brace, as in \\boxed{{}}."
+    raise InputError.at(key, f"{entry.prompt_file} {message}")

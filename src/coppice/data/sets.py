@@ -1,0 +1,182 @@
+"""Datasets whose rows have all been checked, and are read again and tokenised when they are needed."""
+
+import hashlib
+from abc import abstractmethod
+from array import array
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from itertools import compress
+from typing import Any, TypeVar
+
+import numpy as np
+
+from coppice.config.data import Role
+from coppice.data.files import BadRow, Row, Source
+from coppice.data.layouts import Example, Skip
+from coppice.data.reader import TOO_LONG, Reader
+from coppice.errors import InputError, Problem, RunError
+from coppice.types import Message, Prompt
+
+Item = TypeVar("Item")
+
+_KINDS_SHOWN = 8
+_PLACE_KEYS = {"key", "role", "name", "data_path", "prompt_file", "system_prompt_file", "weight"}
+
+
+@dataclass(frozen=True)
+class Pair:
+    """Two replies to one conversation."""
+
+    dataset: str
+    row: int
+    context: list[Message]
+    chosen: list[Message]
+    rejected: list[Message]
+    columns: Row
+
+
+@dataclass(frozen=True)
+class Scan:
+    """What one pass over a source found. Rows are positions in the source."""
+
+    source: Source
+    reader: Reader
+    kept: np.ndarray
+    questions: np.ndarray  # a hash for each kept row
+    unanswered: np.ndarray
+    dropped: dict[str, np.ndarray]
+
+
+def scan(source: Source, reader: Reader, wanted: np.ndarray) -> Scan:
+    """Check the rows that the mask `wanted` picks. Every bad one is reported, grouped by what is wrong."""
+    kept, questions, unanswered = array("q"), array("q"), array("q")
+    dropped: dict[str, array[int]] = defaultdict(lambda: array("q"))
+    bad: dict[str, array[int]] = defaultdict(lambda: array("q"))
+    for index, row in compress(enumerate(source), wanted.tobytes()):
+        try:
+            example = reader.read(row, source)
+            if not reader.fits(example):
+                raise Skip(TOO_LONG)
+        except Skip as reason:
+            dropped[str(reason)].append(index)
+        except BadRow as error:
+            bad[str(error)].append(index)
+        except UnicodeError:
+            bad["holds text that is not valid Unicode. Correct it."].append(index)
+        except RecursionError:
+            bad["nested too deeply. Flatten it."].append(index)
+        else:
+            kept.append(index)
+            questions.append(_question_hash(example))
+            if example.answer is None:
+                unanswered.append(index)
+    if bad:
+        lines = [f"{source.where(rows)}: {message}" for message, rows in list(bad.items())[:_KINDS_SHOWN]]
+        if others := sorted(row for rows in list(bad.values())[_KINDS_SHOWN:] for row in rows):
+            lines.append(f"{source.where(others)}: other faults, which are shown once these are corrected.")
+        raise InputError(Problem(reader.entry.key, line) for line in lines)
+    drops = {reason: np.asarray(rows) for reason, rows in dropped.items()}
+    return Scan(source, reader, np.asarray(kept), np.asarray(questions), np.asarray(unanswered), drops)
+
+
+def _question_hash(example: Example) -> int:
+    if type(example.prompt) is str:
+        return hash(example.prompt.strip())
+    turns = (turn.get("content") or "" for turn in example.messages if turn["role"] != "system")
+    return hash("\0".join(turns).strip())
+
+
+class RowSet(Sequence[Item]):
+    """The usable rows of one dataset, among those of the mask `mine`, `repeat` times over."""
+
+    def __init__(self, name: str, role: Role, found: Scan, mine: np.ndarray, repeat: int) -> None:
+        self.name, self.role, self.repeat = name, role, repeat
+        self.entry = found.reader.entry
+        self.env_name = self.entry.env_name
+        self._source, self._reader = found.source, found.reader
+        self._rows, self.question_hashes = found.kept[mine[found.kept]], found.questions[mine[found.kept]]
+        self._unanswered = found.unanswered[mine[found.unanswered]]
+        self._dropped = {
+            reason: own for reason, rows in found.dropped.items() if len(own := rows[mine[rows]])
+        }
+
+    def __len__(self) -> int:
+        return len(self._rows) * self.repeat
+
+    def __getitem__(self, index: Any) -> Any:
+        if isinstance(index, slice):
+            return [self[each] for each in range(len(self))[index]]
+        position = range(len(self))[index] % len(self._rows)
+        row = int(self._rows[position])
+        try:
+            columns = self._source[row]
+            example = self._reader.read(columns, self._source)
+        except (BadRow, Skip, OSError):
+            example = None
+        if (
+            example is None
+            or isinstance(columns, BadRow)
+            or _question_hash(example) != self.question_hashes[position]
+        ):
+            raise RunError(
+                f"{self._source.where([row])} changed or vanished during the run. Restore the data."
+            )
+        return self._item(row, example, columns)
+
+    @abstractmethod
+    def _item(self, row: int, example: Example, columns: Row) -> Item: ...
+
+    @cached_property
+    def dropped(self) -> dict[str, list[int]]:
+        """For each reason, the line numbers of the rows dropped, or their positions from 1."""
+        return {
+            why: [self._source.locate(row)[1] for row in rows.tolist()] for why, rows in self._dropped.items()
+        }
+
+    @property
+    def has_answers(self) -> bool:
+        return not len(self._unanswered)
+
+    @property
+    def unanswered(self) -> str:
+        """Where the rows without a gold answer are, for a message."""
+        return self._source.where(self._unanswered.tolist())
+
+    @property
+    def drop_notes(self) -> list[str]:
+        limit = f" ({self._reader.limit:,} tokens or more)"
+        return [
+            f"Dropped {rows_text(len(rows))}, {reason}{limit * (reason == TOO_LONG)}: "
+            f"{self._source.where(rows.tolist())}."
+            for reason, rows in self._dropped.items()
+        ]
+
+    @cached_property
+    def fingerprint(self) -> str:
+        """Changes with the content, the rows in use and the way they are read; not with a file's place."""
+        reader = self._reader
+        options = sorted(self.entry.model_dump(exclude=_PLACE_KEYS, exclude_none=True).items())
+        settings = repr((options, reader.before, reader.after, reader.system)).encode()
+        return hashlib.sha256(self._source.digest() + self._rows.tobytes() + settings).hexdigest()[:16]
+
+
+def rows_text(count: int, kind: str = "row") -> str:
+    return f"{count:,} {kind}{'s' * (count != 1)}"
+
+
+class PromptSet(RowSet[Prompt]):
+    def _item(self, row: int, example: Example, columns: Row) -> Prompt:
+        tokens = self._reader.tokens(example)
+        if not 0 < len(tokens) < self._reader.limit:
+            message = f"has {len(tokens):,} tokens, far from what its text suggested. Remove that row."
+            raise RunError(f"{self._source.where([row])} {message}")
+        messages = self._reader.messages(example)
+        return Prompt(self.name, row, messages, tokens, example.answer, columns, self.env_name)
+
+
+class PairSet(RowSet[Pair]):
+    def _item(self, row: int, example: Example, columns: Row) -> Pair:
+        chosen, rejected = example.replies or ([], [])
+        return Pair(self.name, row, self._reader.messages(example), chosen, rejected, columns)

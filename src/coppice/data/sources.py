@@ -1,0 +1,201 @@
+"""Find an entry's rows: in files, a folder, the hub, a class, or Python objects."""
+
+import glob
+import hashlib
+import inspect
+import json
+import re
+from bisect import bisect_right
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from importlib import import_module
+from itertools import accumulate, chain
+from pathlib import Path
+from typing import Any
+
+from coppice.config.data import DATA_FILE, DataEntry
+from coppice.config.imports import import_object
+from coppice.data.files import BadRow, BadSource, Row, Source, open_file
+
+_FORMATS = ".jsonl, .json, .csv, .tsv, .txt, .parquet or .arrow"
+
+
+class Objects(Source):
+    """Rows from Python, or a `datasets.Dataset`, which stays in Arrow."""
+
+    def __init__(self, rows: Any, label: str, numbers: Sequence[int] | None = None) -> None:
+        if isinstance(rows, str | bytes | Mapping) or not isinstance(rows, Iterable):
+            raise BadSource(
+                f"{label} should be a list of dicts or one datasets.Dataset, not {type(rows).__name__}."
+            )
+        if hasattr(rows, "features") and hasattr(rows, "__len__"):
+            self._rows = rows.with_format(None)
+            self.pads_with_nulls = "Json(" not in repr(rows.features)
+        else:
+            self._rows = list(rows)
+        self.label = label
+        self.numbers = numbers or range(1, len(self._rows) + 1)
+
+    def _each(self) -> Iterator[Any]:
+        if isinstance(self._rows, list):
+            yield from self._rows
+            return
+        for columns in self._rows.iter(1024):  # many times faster than row by row
+            yield from (
+                dict(zip(columns, cells, strict=True)) for cells in zip(*columns.values(), strict=True)
+            )
+
+    def __iter__(self) -> Iterator[Row | BadRow]:
+        return map(_as_row, self._each())
+
+    def __getitem__(self, index: int) -> Row | BadRow:
+        return _as_row(self._rows[index])
+
+    def digest(self) -> bytes:
+        digest = hashlib.sha256()
+        for row in self._each():
+            digest.update(json.dumps(row, default=_stable_text, skipkeys=True).encode())
+        return digest.digest()
+
+
+def _as_row(row: Any) -> Row | BadRow:
+    return row if isinstance(row, dict | Mapping) else BadRow('not a dict. Write each row as {"input": ...}.')
+
+
+def _stable_text(value: Any) -> Any:
+    """Something to hash for a value that JSON lacks, and that is the same in every process."""
+    if isinstance(value, Mapping):
+        return dict(value)
+    if isinstance(value, set | frozenset):
+        return sorted(map(repr, value))
+    return re.sub(r" at 0x\w+", "", repr(value))
+
+
+class _Joined(Source):
+    def __init__(self, parts: Sequence[Source], label: str) -> None:
+        self._parts, self._starts = parts, [0, *accumulate(map(len, parts))]
+        self.label, self.numbers = label, range(1, self._starts[-1] + 1)
+        self.pads_with_nulls = any(part.pads_with_nulls for part in parts)
+
+    def _find(self, index: int) -> tuple[Source, int]:
+        part = bisect_right(self._starts, index) - 1
+        return self._parts[part], index - self._starts[part]
+
+    def __iter__(self) -> Iterator[Row | BadRow]:
+        return chain.from_iterable(self._parts)
+
+    def __getitem__(self, index: int) -> Row | BadRow:
+        part, within = self._find(index)
+        return part[within]
+
+    def locate(self, index: int) -> tuple[Source, int]:
+        part, within = self._find(index)
+        return part.locate(within)
+
+    def digest(self) -> bytes:
+        return hashlib.sha256(b"".join(part.digest() for part in self._parts)).digest()
+
+
+def open_source(entry: DataEntry) -> Source:
+    """The rows of any entry but a user's class."""
+    where, split = entry.data_path or entry.spec.hub_id, entry.split or "train"
+    if where is None and entry.dataset_name == "word_problems":
+        if split not in ("train", "validation"):
+            raise BadSource(f"word_problems has no split {split}. Set split to train or validation.")
+        return Objects(import_module("coppice.data.word_problems").rows(split), entry.dataset_name)
+    if not where:
+        raise BadSource("names no rows. Set data_path to a file, a folder or a hub id, or set dataset_name.")
+    path = Path(where).expanduser()
+    if path.is_file():
+        return _files([str(path)], where)
+    if (path / "state.json").is_file() or (path / "dataset_dict.json").is_file():
+        return _saved(path, entry)
+    if not path.is_dir():
+        if matches := sorted(glob.glob(str(path), recursive=True)):
+            return _files([match for match in matches if Path(match).is_file()], where)
+        if entry.names_files or not re.fullmatch(r"\w[\w.-]*(/\w[\w.-]*)?", where):
+            raise BadSource(
+                f"there is no file {where} (the working directory is {Path.cwd()}). Check data_path."
+            )
+    subsets = entry.spec.subsets or (entry.subset,)
+    return _join([_repository(str(path), subset, split, entry.spec.hub_file) for subset in subsets], where)
+
+
+def _join(parts: Sequence[Source], label: str) -> Source:
+    return parts[0] if len(parts) == 1 else _Joined(parts, label)
+
+
+def _files(paths: Sequence[str], label: str) -> Source:
+    for path in paths:
+        if not DATA_FILE.search(path):
+            raise BadSource(f"cannot tell the format of {path}. A data file's name ends in {_FORMATS}.")
+    return _join([open_file(Path(path)) for path in paths], label)
+
+
+def _no_split(where: object, split: str, splits: Iterable[str]) -> BadSource:
+    return BadSource(f"{where} has no split {split}. Set split to one of: {', '.join(map(str, splits))}.")
+
+
+def _saved(folder: Path, entry: DataEntry) -> Source:
+    """A `save_to_disk` folder. One with several splits keeps each in a folder of its own."""
+    import datasets
+
+    split = entry.split or "train"
+    if not (folder / "state.json").is_file():
+        if not (folder / split / "state.json").is_file():
+            raise _no_split(folder, split, sorted(state.parent.name for state in folder.glob("*/state.json")))
+        folder /= split
+    elif not entry.spec.hub_id and split not in ("train", folder.name):
+        raise BadSource(f"{folder} holds a single split. Remove split.")
+    if entry.subset and not entry.spec.hub_id:
+        raise BadSource(f"{folder} is a saved dataset, which has no subsets. Remove subset.")
+    try:
+        return Objects(datasets.load_from_disk(str(folder)), str(folder))
+    except Exception as error:
+        raise BadSource(f"cannot load {folder}: {error}. Save it again.") from error
+
+
+def _repository(where: str, subset: str | None, split: str, file: str | None) -> Source:
+    """A hub dataset, or a folder laid out like one. Only the files of `split` are fetched and read."""
+    import datasets
+
+    try:
+        files = datasets.load_dataset_builder(where, subset, data_files=file).config.data_files or {}
+        if files and split not in files and "[" not in split and "+" not in split:
+            raise _no_split(where, split, files)
+        wanted = list(files.get(split, ()))
+        if wanted and all(DATA_FILE.search(name) and Path(name).is_file() for name in wanted):
+            return _files(wanted, where)  # our own readers keep values as written, and know line numbers
+        only = {"data_files": {split: wanted}, "verification_mode": "no_checks"} if wanted else {}
+        return Objects(datasets.load_dataset(where, subset, split=split, **only), where)
+    except BadSource:
+        raise
+    except Exception as error:
+        reason = str(error).strip().partition("\n")[0]
+        remedy = "Check the name, subset and split, or set data_path to a local copy."
+        raise BadSource(f"cannot load {where} ({type(error).__name__}: {reason}). {remedy}") from error
+
+
+def open_class(entry: DataEntry) -> tuple[Source, Source | None]:
+    """The rows of a user's class, and those that it holds out itself, if it does."""
+    name = entry.dataset_name
+    build = import_object(name, f"{entry.key}.dataset_name")
+    options = entry.model_dump(exclude_none=True, exclude={"key", "role", "repeat", "max_samples"})
+    try:
+        built = build(**accepted(build, options) | (entry.model_extra or {}))
+    except Exception as error:
+        raise BadSource(f"{name} failed: {type(error).__name__}: {error}") from error
+    if splits := getattr(built, "formatted_ds", None):
+        rows, held_out = splits.get(entry.role), splits.get("validation")
+    else:
+        rows, held_out = getattr(built, "dataset", built), getattr(built, "val_dataset", None)
+    if not isinstance(rows, Iterable) and hasattr(rows, "__len__"):
+        rows = [rows[index] for index in range(len(rows))]
+    held = Objects(held_out, name) if held_out is not None and entry.role == "train" else None
+    return Objects(rows, name), held
+
+
+def accepted(function: Any, options: Mapping[str, Any]) -> dict[str, Any]:
+    """Those of `options` that `function` can take as keywords."""
+    parameters = inspect.signature(function).parameters
+    takes_all = any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values())
+    return {name: value for name, value in options.items() if takes_all or name in parameters}
