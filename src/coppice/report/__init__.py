@@ -5,4 +5,6 @@ from coppice.report.diagnoses import Diagnoses
 from coppice.report.folder import RunFolder
 from coppice.report.metrics import rollout_metrics, validation_metrics
 
-__all__ = ["Console", "Diagnoses", "RunFolder", "rollout_metrics", "validation_metrics"]
+from coppice.report.stopwatch import Stopwatch
+
+__all__ = ["Console", "Diagnoses", "RunFolder", "Stopwatch", "rollout_metrics", "validation_metrics"]

@@ -79,7 +79,7 @@ class Console:
 
     def phase(self, name: str, total: int) -> None:
         """Start a part of a step that has `total` units of work."""
-        self._bars.reset(self._phase_bar, description=_printable(name), total=total, visible=True)
+        self._bars.reset(self._phase_bar, description=printable(name), total=total, visible=True)
         self._show_bars()
 
     def advance(self, n: int = 1) -> None:
@@ -141,7 +141,7 @@ class Console:
             self._bars.start()
 
     def _line(self, text: str, style: str = "") -> None:
-        self._out.print(Text(_printable(text), style))
+        self._out.print(Text(printable(text), style))
         self._last_line_at = monotonic()
 
 
@@ -165,7 +165,7 @@ def _shortened(text: str) -> str:
     return text if len(text) <= _SAMPLE_CHARACTERS else f"{text[:half]} [...] {text[-half:]}"
 
 
-def _printable(text: str) -> str:
+def printable(text: str) -> str:
     return _UNPRINTABLE.sub(lambda match: match[0].encode("unicode_escape").decode(), text)
 
 

@@ -1,0 +1,68 @@
+"""A benchmark job on TRL's GRPOTrainer."""
+
+import tempfile
+import time
+from dataclasses import dataclass
+
+from benchmarks.grpo.workloads import KL_PENALTY, LEARNING_RATE, Job, Result, peak_gb, reward
+
+
+@dataclass(frozen=True)
+class Settings:
+    micro_batch: int
+    checkpointing: bool = False
+    continuous_batching: bool = False
+
+
+def run(job: Job, settings: Settings) -> Result:
+    from datasets import Dataset
+    from transformers import PrinterCallback, TrainerCallback
+    from trl import GRPOConfig, GRPOTrainer
+
+    totals = {"seconds": 0.0, "generation_seconds": 0.0, "generated_tokens": 0, "prompt_tokens": 0}
+
+    class StepClock(TrainerCallback):
+        def on_step_begin(self, *args, **kwargs):
+            totals["seconds"] -= time.perf_counter()
+
+        def on_step_end(self, *args, **kwargs):
+            totals["seconds"] += time.perf_counter()
+
+    class Timed(GRPOTrainer):
+        def _generate_single_turn(self, prompt_ids, *args, **kwargs):
+            start = time.perf_counter()
+            output = super()._generate_single_turn(prompt_ids, *args, **kwargs)
+            totals["generation_seconds"] += time.perf_counter() - start
+            totals["prompt_tokens"] += sum(map(len, prompt_ids)) // job.samples
+            return output
+
+    def score(completions, completion_ids, **_):
+        totals["generated_tokens"] += sum(map(len, completion_ids))
+        return [reward(completion[0]["content"]) for completion in completions]
+
+    rows = [{"prompt": [{"role": "user", "content": text}]} for text in job.questions()]
+    with tempfile.TemporaryDirectory() as folder:
+        config = GRPOConfig(
+            output_dir=folder,
+            use_cpu=True,
+            bf16=False,
+            model_init_kwargs={"dtype": "float32"},
+            per_device_train_batch_size=settings.micro_batch,
+            gradient_accumulation_steps=job.prompts * job.samples // settings.micro_batch,
+            gradient_checkpointing=settings.checkpointing,
+            use_transformers_continuous_batching=settings.continuous_batching,
+            optim="adamw_torch_fused",
+            num_generations=job.samples,
+            max_completion_length=job.new_tokens,
+            beta=KL_PENALTY,
+            learning_rate=LEARNING_RATE,
+            max_steps=job.steps,
+            shuffle_dataset=False,
+            save_strategy="no",
+            report_to="none",
+            disable_tqdm=True,
+        )
+        trainer = Timed(job.model, score, config, Dataset.from_list(rows), callbacks=[StepClock()])
+        trainer.remove_callback(PrinterCallback)
+        trainer.train()
+    return Result(**totals, peak_gb=peak_gb())

@@ -1,0 +1,73 @@
+"""The work that both trainers are given, and the form of their results."""
+
+import json
+import resource
+import sys
+import zlib
+from dataclasses import dataclass
+from pathlib import Path
+
+LEARNING_RATE = 1e-6
+KL_PENALTY = 0.01
+
+
+@dataclass(frozen=True)
+class Workload:
+    new_tokens: int
+    examples: int = 0  # worked examples before each question
+
+
+WORKLOADS = {
+    "gsm8k-192": Workload(192),
+    "gsm8k-448": Workload(448),
+    "six-shot-32": Workload(32, examples=6),
+}
+
+
+@dataclass(frozen=True)
+class Job:
+    model: str
+    data: str
+    workload: str
+    prompts: int
+    samples: int
+    steps: int
+
+    @property
+    def new_tokens(self) -> int:
+        return WORKLOADS[self.workload].new_tokens
+
+    def questions(self) -> list[str]:
+        """One text for each prompt of the run. No two share a worked example."""
+        rows = map(json.loads, Path(self.data).read_text(encoding="utf-8").splitlines())
+        texts = []
+        for _ in range(self.prompts * self.steps):
+            shots = [next(rows) for _ in range(WORKLOADS[self.workload].examples)]
+            worked = "".join(f"Question: {row['question']}\nAnswer: {row['answer']}\n\n" for row in shots)
+            texts.append(f"{worked}Question: {next(rows)['question']}\nAnswer:")
+        return texts
+
+
+@dataclass(frozen=True)
+class Result:
+    """Totals over the run's steps."""
+
+    seconds: float
+    generation_seconds: float
+    generated_tokens: int
+    prompt_tokens: int  # each prompt counted once
+    peak_gb: float
+
+    @property
+    def ms_per_token(self) -> float:
+        return 1000 * self.seconds / self.generated_tokens
+
+
+def reward(response: str) -> float:
+    """A hash of the reply: free to compute, and every group has signal, so no work can be skipped."""
+    return zlib.crc32(response.encode()) / 2**32
+
+
+def peak_gb() -> float:
+    unit = 1 if sys.platform == "darwin" else 1024
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * unit / 1e9

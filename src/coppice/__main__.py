@@ -1,0 +1,3 @@
+from coppice.cli import main
+
+main()

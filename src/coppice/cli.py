@@ -1,0 +1,72 @@
+"""The `coppice` command."""
+
+import json
+import sys
+from collections.abc import Sequence
+from typing import Annotated, NoReturn
+
+import typer
+
+from coppice.errors import InputError, Problem, RunError
+
+app = typer.Typer(
+    help="Post-train language models from a recipe.",
+    add_completion=False,
+    no_args_is_help=True,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+)
+
+RecipeName = Annotated[
+    str, typer.Argument(metavar="RECIPE", help="A YAML file, or a bundled recipe: quickstart or grpo.")
+]
+Overrides = Annotated[
+    list[str] | None, typer.Argument(metavar="[KEY=VALUE]...", help="Changes to it: grpo.max_num_steps=100")
+]
+
+
+@app.command()
+def run(recipe: RecipeName, overrides: Overrides = None) -> None:
+    """Train. The recipe's top-level section picks the algorithm."""
+    from coppice import api
+
+    api.run(recipe, overrides=overrides or ())
+
+
+@app.command()
+def check(
+    recipe: RecipeName,
+    overrides: Overrides = None,
+    as_json: Annotated[bool, typer.Option("--json", help="Print one JSON object.")] = False,
+    config_only: Annotated[bool, typer.Option("--config-only", help="Read nothing but the recipe.")] = False,
+) -> None:
+    """Find every error in a recipe and its data, and show what a run would do. Loads no weights."""
+    from coppice import api
+
+    found = api.check(recipe, overrides=overrides or (), config_only=config_only)
+    if as_json:
+        print(json.dumps(found, indent=2))
+        raise typer.Exit(0 if found["ok"] else 2)
+    if not found["ok"]:
+        raise InputError(Problem(**problem) for problem in found["errors"])
+
+    from coppice.report.check import describe_check
+    from coppice.report.console import printable
+
+    print(printable("\n".join(describe_check(found))))
+
+
+def main(argv: Sequence[str] | None = None) -> NoReturn:
+    try:
+        app(args=argv, prog_name="coppice")
+    except InputError as error:
+        _fail(error.problems, 2)
+    except RunError as error:
+        _fail([error], 1)
+    sys.exit(0)
+
+
+def _fail(errors: Sequence[object], status: int) -> NoReturn:
+    for error in errors:
+        print("error:", str(error).replace("\n", "\n  "), file=sys.stderr)
+    sys.exit(status)

@@ -1,0 +1,48 @@
+"""The findings of `coppice check`, for a person to read."""
+
+from collections import Counter
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+_IGNORED_SHOWN = 12
+
+
+def describe_ignored(keys: Sequence[str]) -> str:
+    """The keys, or for a long list the blocks that they are in."""
+    if len(keys) > _IGNORED_SHOWN:
+        blocks = Counter(".".join(key.split(".")[:-1][:2]) or key for key in keys)
+        keys = [
+            *(f"{count} in {block}" for block, count in blocks.items()),
+            "each named by coppice check --json",
+        ]
+    return f"Keys that have no effect here: {', '.join(keys)}."
+
+
+def describe_check(found: Mapping[str, Any]) -> Iterator[str]:
+    if found["ignored"]:
+        yield describe_ignored(found["ignored"])
+    if "datasets" in found:
+        yield from map(_dataset, found["datasets"])
+        yield from found["notes"]
+        sample, memory = found["sample"], found["memory"]
+        yield f"\nThe first prompt, as the model sees it:\n{sample['prompt']}[[ the sampled reply: only this is trained ]]"
+        if sample["answer"] is not None:
+            yield f"Its gold answer: {sample['answer']}"
+        yield f"\nSteps: {found['steps']:,}"
+        yield (
+            f"Memory, roughly: {memory['state_gb']:.1f} GB of weights and training state, "
+            f"{memory['activations_gb']:.1f} GB of activations, and while sampling up to "
+            f"{memory['cache_limit_gb']:.1f} GB of cache. The device has {memory['device_gb']:.1f} GB."
+        )
+        if memory["state_gb"] + memory["activations_gb"] > memory["device_gb"]:
+            yield "That will not fit. Use a smaller model, shorter sequences or activation checkpointing."
+    yield "No errors."
+
+
+def _dataset(rows: Mapping[str, Any]) -> str:
+    tokens = rows["prompt_tokens"]
+    among = "" if rows["rows_measured"] == rows["rows"] else f" (in {rows['rows_measured']:,} rows)"
+    return (
+        f"{rows['name']} ({rows['role']}, env {rows['env']}): {rows['rows']:,} rows kept, {rows['dropped']:,} dropped. "
+        f"Prompt tokens{among}: median {tokens['p50']}, 90% {tokens['p90']}, 99% {tokens['p99']}, most {tokens['p100']}."
+    )

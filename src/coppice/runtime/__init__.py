@@ -1,0 +1,1 @@
+"""Builds the generator and learners that a run uses, and plans their memory."""

@@ -1,0 +1,64 @@
+"""How much of the device's memory each part of a step may use.
+
+The plan reads the device's size, not what is free at the moment, so a run cuts its batches alike every time.
+"""
+
+from dataclasses import dataclass
+from typing import Any
+
+import psutil
+import torch
+
+from coppice.config import Config
+from coppice.models.loading import compute_dtype, count_parameters
+from coppice.objectives.policy_loss import uses_reference
+
+# A CPU's products are at full speed well below this, and larger passes only leave its caches.
+CPU_ACTIVATION_BYTES = 0.75e9
+CPU_FORWARD_TOKENS = 2048
+PASS_TOKENS = range(256, 32768)
+
+
+@dataclass(frozen=True)
+class MemoryPlan:
+    parameters: int
+    state_bytes: int  # weights, gradients, optimizer state and the reference model
+    activation_bytes: int
+    cache_bytes: int  # the most that the sampler's keys and values may take
+    device_bytes: int
+    train_tokens: int
+    forward_tokens: int
+
+
+def plan_memory(config: Config, model_config: Any, device: torch.device) -> MemoryPlan:
+    policy, parameters = config.policy, count_parameters(model_config)
+    state = 4 * parameters * (4 + uses_reference(config.loss_fn))
+    per_token = compute_dtype(policy, device).itemsize * _activations_per_token(
+        model_config.get_text_config(), policy.activation_checkpointing
+    )
+    if device.type == "cpu":
+        total = psutil.virtual_memory().total
+        cache, activations = total / 8, CPU_ACTIVATION_BYTES
+    else:
+        total = torch.cuda.get_device_properties(device).total_memory
+        cache = activations = max(total - state, 0) / 2
+    tokens = min(max(int(activations / per_token), PASS_TOKENS.start), PASS_TOKENS.stop)
+    forward_tokens = CPU_FORWARD_TOKENS if device.type == "cpu" else tokens
+    train_tokens = min(tokens, policy.train_token_budget or tokens)
+    return MemoryPlan(
+        parameters=parameters,
+        state_bytes=state,
+        activation_bytes=per_token * max(train_tokens, policy.generation.max_model_len),
+        cache_bytes=int(cache if (asked := policy.generation.kv_cache_gb) is None else asked * 1e9),
+        device_bytes=total,
+        train_tokens=train_tokens,
+        forward_tokens=min(forward_tokens, policy.logprob_token_budget or forward_tokens),
+    )
+
+
+def _activations_per_token(text: Any, checkpointing: bool) -> int:
+    """Roughly how many numbers a training pass keeps for each token."""
+    width, layers = text.hidden_size, text.num_hidden_layers
+    inner = getattr(text, "intermediate_size", None)
+    layer = 8 * width + 4 * (inner if isinstance(inner, int) else 4 * width)
+    return layers * width + 2 * layer if checkpointing else layers * layer
