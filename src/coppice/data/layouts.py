@@ -43,7 +43,7 @@ def response(row: Row, entry: DataEntry) -> Example:
     question = row.get(input_key or "input")
     if type(question) is not str or (not input_key and row.get("messages")):
         question = _question(row, input_key)
-    if type(question) is list:
+    if isinstance(question, list):
         example = _conversation(question)
         if example.answer is None or output_key:
             answer = _column(row, output_key or "output", "output_key", None)

@@ -27,7 +27,7 @@ class Objects(Source):
             raise BadSource(
                 f"{label} should be a list of dicts or one datasets.Dataset, not {type(rows).__name__}."
             )
-        if hasattr(rows, "features") and hasattr(rows, "__len__"):
+        if hasattr(rows, "with_format") and hasattr(rows, "features") and hasattr(rows, "__len__"):
             self._rows = rows.with_format(None)
             self.pads_with_nulls = "Json(" not in repr(rows.features)
         else:

@@ -129,7 +129,7 @@ class PromptStream:
         if not all(isinstance(log, MessageLog) and log == log.prompt.messages for log in logs):
             return "changed a message_log. It may choose among the loaders' rows, but not write them."
         for name, iterator in (self._iterators | iterators).items():
-            if not isinstance(iterator, Epoch) or iterator.loader is not self._loaders.get(name):
+            if not isinstance(iterator, Epoch) or iterator.loader is not self._loaders.get(str(name)):
                 return f"returned an iterator for {name} that cannot be saved. Use iter(dataloaders[name])."
         return None
 

@@ -1,0 +1,77 @@
+import json
+import sys
+
+import pytest
+
+from coppice.config import load_recipe
+from coppice.data import Chat, build_data
+from coppice.errors import InputError
+from tests.tiny import tiny_tokenizer
+
+
+@pytest.fixture(autouse=True)
+def _own_folder_and_no_hub(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(sys, "path", list(sys.path))
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
+    monkeypatch.setattr("datasets.config.HF_HUB_OFFLINE", True)
+    monkeypatch.setattr("datasets.config.HF_DATASETS_CACHE", tmp_path / "cache")
+
+
+@pytest.fixture(scope="session")
+def chat():
+    return Chat(tiny_tokenizer())
+
+
+@pytest.fixture
+def write(tmp_path):
+    """Save rows as JSON lines, or text or bytes as they are. Returns the name."""
+
+    def write(name, content):
+        if isinstance(content, list):
+            content = "".join(json.dumps(row) + "\n" for row in content)
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).write_bytes(content if isinstance(content, bytes) else content.encode())
+        return name
+
+    return write
+
+
+@pytest.fixture
+def sums(write):
+    """Save a file of `count` different questions."""
+    return lambda name, count: write(
+        name, [{"input": f"{name} {n}+1", "output": n + 1} for n in range(count)]
+    )
+
+
+@pytest.fixture
+def configure(write):
+    def configure(data, length=512, env=None, **grpo):
+        recipe = {
+            "grpo": {"num_prompts_per_step": 1, **grpo},
+            "policy": {"model_name": "tiny", "max_total_sequence_length": length},
+            "data": data,
+            "env": env or {},
+        }
+        return load_recipe(write("recipe.yaml", json.dumps(recipe))).config
+
+    return configure
+
+
+@pytest.fixture
+def load(configure, chat):
+    """The training set of one entry."""
+    return lambda **entry: build_data(configure({"train": entry}), chat).train[0]
+
+
+@pytest.fixture
+def refusal(load):
+    """The message that one entry is refused with."""
+
+    def refusal(**entry):
+        with pytest.raises(InputError) as caught:
+            load(**entry)
+        return str(caught.value)
+
+    return refusal

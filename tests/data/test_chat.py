@@ -1,0 +1,87 @@
+import pytest
+from tokenizers.processors import TemplateProcessing
+from transformers import AutoTokenizer
+
+from coppice.config import TokenizerConfig
+from coppice.data import Chat
+from coppice.errors import InputError
+from tests.tiny import END, TEMPLATE, tiny_tokenizer
+
+BOS = 256
+HELLO = [{"role": "system", "content": "Be brief."}, {"role": "user", "content": "Hi"}]
+
+
+def saved(template=TEMPLATE, **tokens):
+    """The folder of a tokenizer that puts BOS before any text."""
+    tokenizer = tiny_tokenizer()
+    tokenizer.backend_tokenizer.post_processor = TemplateProcessing("<|bos|> $A", None, [("<|bos|>", BOS)])
+    tokenizer.chat_template = template
+    tokenizer.add_special_tokens(tokens)
+    tokenizer.save_pretrained("tokenizer")
+    return "tokenizer"
+
+
+@pytest.mark.parametrize(
+    ("own", "setting"), [("{{ bos_token }}" + TEMPLATE, "default"), (TEMPLATE, None), (None, "default")]
+)
+def test_a_prompt_has_exactly_one_bos(own, setting):
+    chat = Chat.load(TokenizerConfig(name=saved(own), chat_template=setting))
+    assert chat.tokenizer.encode("a")[0] == BOS
+    tokens = chat.prompt_tokens(HELLO)
+    assert (tokens[0], tokens.count(BOS)) == (BOS, 1)
+
+
+def test_a_null_template_joins_the_contents_and_adds_no_second_bos():
+    chat = Chat.load(TokenizerConfig(name=saved(), chat_template=None))
+    assert chat.decode(chat.prompt_tokens(HELLO)) == "Be brief.Hi"
+    assert chat.prompt_tokens([{"role": "user", "content": "<|bos|>Hi"}]).count(BOS) == 1
+
+
+def test_a_tokenizer_without_a_template_shows_lines_and_says_so():
+    chat = Chat.load(TokenizerConfig(name=saved(None)))
+    assert chat.decode(chat.prompt_tokens(HELLO)) == "Be brief.\nHi\n"
+    assert "no chat template" in chat.notes[0]
+    assert chat.stop_token_ids == [END]
+
+
+@pytest.mark.parametrize("in_file", [True, False])
+def test_the_recipes_template_is_used_and_saved_with_the_tokenizer(write, in_file):
+    text = "{{ mark }}{{ messages[-1].content }}"
+    setting = write("mine.jinja", text) if in_file else text
+    chat = Chat.load(TokenizerConfig(name=saved(), chat_template=setting, chat_template_kwargs={"mark": ">"}))
+    assert chat.decode(chat.prompt_tokens(HELLO)) == ">Hi"
+    chat.tokenizer.save_pretrained("out")
+    assert AutoTokenizer.from_pretrained("out").chat_template == text
+
+
+def test_a_reply_stops_at_eos_and_at_the_templates_end_of_turn():
+    assert Chat.load(TokenizerConfig(name=saved(eos_token="<|eos|>"))).stop_token_ids == [END + 1, END]
+
+
+@pytest.mark.parametrize(
+    ("template", "closer"),
+    [
+        ("gemma3", "<end_of_turn>"),
+        ("llama3_1", "<|eot_id|>"),
+        ("qwen3", "<|im_end|>"),
+        ("mistral_nemo", "</s>"),
+    ],
+)
+def test_real_templates_give_their_end_of_turn(shared, template, closer):
+    tokenizer = tiny_tokenizer()
+    tokenizer.add_special_tokens({"eos_token": "</s>", "extra_special_tokens": [closer]})
+    tokenizer.chat_template = (shared / "templates" / f"{template}.jinja").read_text()
+    assert set(tokenizer.convert_ids_to_tokens(Chat(tokenizer).stop_token_ids)) == {"</s>", closer}
+
+
+@pytest.mark.parametrize("template", ["missing.jinja", "{% if %}", "chatml"])
+def test_an_unusable_template_is_an_input_error(template):
+    with pytest.raises(InputError, match=r"policy\.tokenizer\.chat_template"):
+        Chat.load(TokenizerConfig(name=saved(), chat_template=template))
+
+
+@pytest.mark.parametrize("name", ["./nowhere/at/all", "weights_only"])
+def test_a_tokenizer_that_cannot_be_loaded_is_an_input_error(write, name):
+    write("weights_only/config.json", '{"model_type": "gpt2"}')
+    with pytest.raises(InputError, match=r"policy\.tokenizer\.name"):
+        Chat.load(TokenizerConfig(name=name))

@@ -1,0 +1,122 @@
+import csv
+import gzip
+import io
+import json
+import random
+
+import pyarrow as pa
+import pyarrow.feather
+import pyarrow.parquet as pq
+import pytest
+
+from coppice.data import files
+from coppice.errors import RunError
+
+ROWS = [{"input": "Agent?", "output": "007"}, {"input": "Half, é\nof one?", "output": "1/2"}]
+LINES = [json.dumps(row, ensure_ascii=False) for row in ROWS]
+
+
+def contents(rows):
+    return [{"input": prompt.messages[0]["content"], "output": prompt.answer} for prompt in rows]
+
+
+@pytest.mark.parametrize(
+    ("name", "content"),
+    [
+        ("a.jsonl", "\ufeff" + "\r\n\r\n".join(LINES)),
+        ("a.jsonl", "\ufeff\n \n" + "\n".join(LINES) + "\n\n"),
+        ("a.json", "\n".join(LINES)),
+        ("A.JSON", "\ufeff" + json.dumps(ROWS, indent=2)),
+        ("a.jsonl.gz", gzip.compress("\n".join(LINES).encode(), mtime=0)),
+        ("a.csv", 'input,output\nAgent?,007\n"Half, é\nof one?",1/2'),
+        ("a.csv", '\ufeff\r\nInput; OUTPUT\r\nAgent?;007\r\n;\r\n\r\n"Half, é\nof one?";1/2\r\n'),
+        ("a.tsv", 'input\toutput\nAgent?\t007\n"Half, é\nof one?"\t1/2'),
+    ],
+)
+def test_files_as_people_save_them_give_the_same_rows(load, write, name, content):
+    assert contents(load(data_path=write(name, content))) == ROWS
+
+
+def test_values_arrive_as_written(load, write):
+    values = ["007", 7, "1/2", 2.5, 1e-7, 10**30, None, True, ["a", 1]]
+    rows = load(data_path=write("a.jsonl", [{"input": "q", "output": value} for value in values]))
+    assert [prompt.columns["output"] for prompt in rows] == values
+    texts = ["007", "7", "1/2", "2.5", "0.0000001", str(10**30), None, "true", '["a", 1]']
+    assert [prompt.answer for prompt in rows] == texts
+    assert (rows.has_answers, rows.unanswered) == (False, "a.jsonl line 7")
+
+
+def test_any_text_survives_every_format(load, write):
+    draw = random.Random(0)
+    letters = 'ab ,;\t"\n\r\\{}é數\u2028😀0'
+    rows = [{key: "x" + "".join(draw.choices(letters, k=9)) for key in ROWS[0]} for _ in range(600)]
+    sheet = io.StringIO()
+    csv.writer(sheet).writerows([rows[0], *(row.values() for row in rows)])
+    table = pa.Table.from_pylist(rows)
+    pq.write_table(table.set_column(1, "output", table["output"].dictionary_encode()), "a.parquet", 250)
+    pyarrow.feather.write_feather(table, "a.arrow")
+    with pa.ipc.new_stream("stream.arrow", table.schema) as stream:
+        stream.write_table(table)
+    for name in (
+        write("a.jsonl", rows),
+        write("a.csv", sheet.getvalue()),
+        "a.parquet",
+        "a.arrow",
+        "stream.arrow",
+    ):
+        assert contents(load(data_path=name)[::37]) == rows[::37]
+
+
+def test_a_text_file_is_a_question_on_each_line(load, write):
+    rows = load(data_path=write("a.txt", "one\r\n\r\ntwo"), input_key="text")
+    assert [row["input"] for row in contents(rows)] == ["one", "two"]
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "expected"),
+    [
+        ("a.jsonl", '{"input": "q"}\n\n{"input": "SECRET\n', "a.jsonl line 3: not valid JSON"),
+        ("a.jsonl", '{"input": "q"}\n"SECRET"', "a.jsonl line 2: not an object"),
+        ("a.jsonl", '{"question": "SECRET"}', "line 1: no column input (found question)"),
+        ("a.jsonl", b'{"input": "SECRET \xe9"}', "line 1: not valid JSON"),
+        ("a.jsonl", '{"input": "SECRET \\ud800"}', "line 1: not valid JSON"),
+        ("a.jsonl", '{"input": ' + "[" * 5000 + "]" * 5000 + "}", "line 1: nested more than 200"),
+        ("a.jsonl", '{"input": "SECRET"}'.encode("utf-16"), "Save it as UTF-8"),
+        ("a.jsonl", '{"input": "SECRET", "images": ["a.png"]}', "line 1: has an image"),
+        ("a.jsonl", '{"messages": [{"role": "SECRET", "content": "q"}]}', "line 1: a message has no role"),
+        ("a.jsonl", "", "has 0 usable rows"),
+        ("a.json", '[{"input": "q"},\n{"input" "SECRET"}]', "at line 2"),
+        ("a.csv", 'input,output\n"a\nb",1\nSECRET,1,000\n', "a.csv line 4: it has 3 cells"),
+        ("a.csv", 'input,output\nq,1\n"SECRET,2\nq,3\n', "a.csv line 3"),
+        ("a.csv", "input,input\nq,SECRET\n", "same name"),
+        ("a.csv", "What is SECRET?,1\nq,2\n", "no column input"),
+        ("a.csv", b"input\nSECRET \xe9\n", "Save it as UTF-8"),
+        ("a.parquet", "SECRET", "cannot read a.parquet"),
+        ("a.jsonl.gz", gzip.compress(b"SECRET" * 99, mtime=0)[:-12], "cannot read a.jsonl.gz"),
+        ("a.xlsx", "SECRET", "cannot tell the format"),
+    ],
+    ids=range(19),
+)
+def test_a_broken_file_is_named_without_quoting_it(refusal, write, name, content, expected):
+    message = refusal(data_path=write(name, content))
+    assert expected in message
+    assert "SECRET" not in message
+
+
+@pytest.mark.parametrize(("name", "content"), [("a.jsonl", '\n{"input": "%s"}'), ("a.csv", "input\n%s")])
+def test_a_row_over_the_size_limit_is_refused(refusal, write, monkeypatch, name, content):
+    monkeypatch.setattr(files, "MAX_ROW_BYTES", 100)
+    assert f"{name} line 2 is over the limit" in refusal(data_path=write(name, content % ("x" * 100)))
+
+
+def test_many_bad_rows_make_a_short_message(refusal, write):
+    message = refusal(data_path=write("a.jsonl", [{f"column{n % 50}": 1} for n in range(1000)]))
+    assert "lines 1, 51, 101, 151, 201 and 15 more" in message
+    assert len(message.splitlines()) == 9
+
+
+def test_a_file_rewritten_during_the_run_stops_it(load, write):
+    rows = load(data_path=write("a.jsonl", ROWS))
+    write("a.jsonl", ROWS[::-1])
+    with pytest.raises(RunError, match=r"a\.jsonl line 1 changed"):
+        rows[0]
