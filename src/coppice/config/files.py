@@ -111,11 +111,15 @@ def _read(path: Path) -> Tree:
         raise InputError.at("", message) from None
     except yaml.MarkedYAMLError as error:
         line = error.problem_mark.line + 1 if error.problem_mark else 1
-        raise InputError.at("", f"{path}, line {line}: not valid YAML: {error.problem}.") from None
+        start = f", {error.context} from line {error.context_mark.line + 1}" if error.context_mark else ""
+        odd_spaces = b"\t" in content or "\N{NO-BREAK SPACE}".encode() in content
+        hint = " The file has tabs or no-break spaces; YAML needs plain ones." if odd_spaces else ""
+        message = f"{path}, line {line}: not valid YAML: {error.problem}{start}.{hint}"
+        raise InputError.at("", message) from None
     except OmegaConfBaseException as error:
         message = f"cannot be read in {path}: {str(error).splitlines()[0]}"
         raise InputError.at(str(error.full_key or ""), message) from None
-    except (ValueError, TypeError, KeyError) as error:  # PyYAML's constructors raise these for a bad tag
+    except (ValueError, TypeError, KeyError) as error:  # a limit, or a value that does not fit its YAML tag
         raise InputError.at("", f"{path}: {error}") from None
 
 

@@ -70,7 +70,7 @@ class LossConfig(Section):
     disable_ppo_ratio: bool = key(False, "REINFORCE: the advantage times the logprob, with no ratio.")
     use_cispo: bool = key(False, "CISPO: the clipped ratio is a weight with no gradient.")
     positive_example_nll_weight: float = key(
-        0.0, "Weight of a likelihood term on rewarded replies. Only PPO has that term.", ge=0
+        0.0, "Weight of a likelihood term on rewarded replies. Ignored: GRPO has no such term.", ge=0
     )
 
     reference_policy_kl_penalty: float = key(0.01, "Weight of the KL to the starting model.", ge=0)

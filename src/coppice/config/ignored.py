@@ -52,7 +52,7 @@ BACKEND_ONLY = {
         dp_size dtype ep_size max_running_requests mem_fraction_static model_path pp_size random_seed
         sglang_router_config sglang_server_config skip_server_warmup""",
     "policy.generation.trtllm_cfg": """async_engine gpu_memory_utilization in_flight_weight_updates
-        max_batch_size max_num_tokens moe_expert_parallel_size moe_tensor_parallel_size precision
+        max_batch_size max_num_tokens moe_expert_parallel_size moe_tensor_parallel_size
         recompute_kv_cache_after_weight_updates""",
     "policy.generation.mcore_generation_config": """activation_checkpointing block_size_tokens buffer_size_gb
         context_parallel_size cuda_graph_impl enable_chunked_prefill enable_prefix_caching
@@ -70,7 +70,7 @@ BACKEND_ONLY = {
 
 def unselected_blocks(tree: Tree) -> list[str]:
     """The blocks of the training and generation backends that this recipe does not select."""
-    if get(tree, path_of("policy.megatron_cfg.enabled")):
+    if get(tree, path_of("policy.megatron_cfg.enabled")) is True:
         training = ["policy.dtensor_cfg", "policy.optimizer", "policy.scheduler"]
     else:
         training = ["policy.megatron_cfg"]

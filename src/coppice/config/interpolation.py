@@ -8,19 +8,21 @@ from typing import Any
 from omegaconf import OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
+from coppice.config.ignored import unselected_blocks
 from coppice.config.policy import BACKEND_BLOCKS
 from coppice.config.schema import Config
 from coppice.config.tree import MISSING, KeyPath, Tree, get, key_of, leaves, merged, path_of, remove
 from coppice.errors import InputError, Problem
 
 _LENGTH = "${policy.max_total_sequence_length}"
+_REPLIES = "${mul:${grpo.num_prompts_per_step},${grpo.num_generations_per_prompt}}"
 _DECAY = "${policy.megatron_cfg.optimizer.weight_decay}"
 
 DERIVED = {
     "grpo.adv_estimator.normalize_rewards": "${grpo.normalize_rewards}",
     "grpo.adv_estimator.use_leave_one_out_baseline": "${grpo.use_leave_one_out_baseline}",
     "grpo.reward_shaping.max_response_length": _LENGTH,
-    "policy.train_global_batch_size": "${mul:${grpo.num_prompts_per_step},${grpo.num_generations_per_prompt}}",
+    "policy.train_global_batch_size": _REPLIES,
     "policy.logprob_batch_size": "${policy.train_micro_batch_size}",
     "policy.tokenizer.name": "${policy.model_name}",
     "policy.generation.max_new_tokens": _LENGTH,
@@ -30,30 +32,43 @@ DERIVED = {
     "policy.megatron_cfg.scheduler.end_weight_decay": _DECAY,
     "data.max_input_seq_length": _LENGTH,
 }
-_ARITHMETIC = {"add": operator.add, "mul": operator.mul, "div": operator.truediv, "max": max}
+_ARITHMETIC: dict[str, Callable[..., float]] = {
+    "add": operator.add,
+    "mul": operator.mul,
+    "div": operator.truediv,
+    "max": max,
+}
 
 
 def resolve(written: Tree) -> tuple[Tree, set[str], list[Problem]]:
     """The recipe with plain values only, the keys that were derived, and the values that had to go."""
     defaults = Config().model_dump(mode="json")
     tree = merged({}, written)
-    for path, value in list(leaves(tree)):
-        if value is None and isinstance(get(defaults, path), dict):  # a heading with nothing under it
-            remove(tree, path)
+    _drop_empty_headings(tree, defaults)
     derived = {key for key, source in DERIVED.items() if _fill(tree, path_of(key), source)}
 
     context = _context(merged(defaults, tree))
     problems = []
     for path, value in list(leaves(tree)):
-        if "${" not in str(value) and value != MISSING:
-            continue
-        try:
-            get(tree, path[:-1])[path[-1]] = _value_at(context, path)
-        except (OmegaConfBaseException, RecursionError) as error:
+        if value == MISSING:
             remove(tree, path)
-            if key_of(path) not in derived:  # otherwise the fault is in its source, and is reported there
-                problems.append(Problem(key_of(path), _explain(value, error)))
+            problems.append(Problem(key_of(path), f"is marked {MISSING}, so it needs a value. Give it one."))
+        elif "${" in str(value):
+            try:
+                get(tree, path[:-1])[path[-1]] = _value_at(context, path)
+            except (OmegaConfBaseException, RecursionError) as error:
+                remove(tree, path)
+                if key_of(path) not in derived:  # otherwise the fault is reported at its source
+                    problems.append(Problem(key_of(path), _explain(value, error)))
     return tree, derived, problems
+
+
+def _drop_empty_headings(tree: Tree, defaults: Tree) -> None:
+    """A null block means its defaults; but a null optimizer says that the rate is given elsewhere."""
+    needed = {"policy.optimizer"} - set(unselected_blocks(tree))
+    for path, value in list(leaves(tree)):
+        if value is None and isinstance(get(defaults, path), dict) and key_of(path) not in needed:
+            remove(tree, path)
 
 
 def _fill(tree: Tree, path: KeyPath, source: str) -> bool:
@@ -94,7 +109,5 @@ def _value_at(context: Any, path: KeyPath) -> Any:
 
 
 def _explain(value: Any, error: Exception) -> str:
-    if value == MISSING:
-        return f"is marked {MISSING}, so it needs a value. Set it in the recipe or by an override."
     reason = str(error).splitlines()[0].rpartition("while resolving interpolation: ")[2].strip('"')
     return f"{value} cannot be resolved: {reason}. Correct it, or write the value itself."

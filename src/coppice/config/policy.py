@@ -87,7 +87,9 @@ class DtensorConfig(Section):
 
 
 class MegatronConfig(Section):
-    enabled: bool = key(False, "Take the optimizer and schedule from this block. Megatron is not used.")
+    enabled: bool = key(
+        False, "Take the optimizer and schedule from here. Megatron is not used.", strict=True
+    )
     activation_checkpointing: bool = key(False, "Save memory by computing activations again for gradients.")
     freeze_moe_router: bool = key(True, "Leave the routers of a mixture of experts untrained.")
     optimizer: MegatronOptimizerConfig = MegatronOptimizerConfig()
@@ -100,7 +102,9 @@ class PolicyConfig(Section):
     precision: Literal["float32", "bfloat16"] | None = key(
         None, "The type to compute in. Null: bfloat16 on a GPU, float32 on a CPU."
     )
-    max_total_sequence_length: int = key(_LENGTH, "The most tokens in a prompt and its reply.", gt=1)
+    max_total_sequence_length: int = key(
+        _LENGTH, "The most tokens in a prompt and its reply. Other lengths follow it.", gt=1
+    )
     train_global_batch_size: int = key(512, "Replies in one update. Must divide a step's replies.", gt=0)
     train_micro_batch_size: int | None = key(
         None, "A training pass holds at most the tokens of this many full-length sequences.", gt=0

@@ -54,15 +54,13 @@ def load_recipe(
     broken = [problem.key for problem in unresolved + invalid]
     problems += [problem for problem in conflicts(config, tree) if not _mentions(problem, broken)]
 
-    inherited = {key_of(path): path for path, _ in leaves(tree) if not _written_here(path, own)}
+    inherited = {key_of(path): path for path, _ in leaves(tree) if path not in own}
     config, dataset_problems, ignored = _with_datasets(config, tree, inherited, broken)
     if problems := problems + dataset_problems:
         raise InputError(dict.fromkeys(problems))
 
-    unused = (*expand(BACKEND_ONLY), *unselected)
-    keys = (key_of(path) for path, _ in leaves(written))
-    ignored += [key for key in keys if within(key, *unused) and key not in _SWITCHES]
-    return Recipe("grpo", config, _as_recipe(config, tree, derived), sorted(set(ignored)))
+    ignored = sorted({*ignored, *_without_effect(written, config, unselected)})
+    return Recipe("grpo", config, _as_recipe(config, tree, written), ignored)
 
 
 def _compose(
@@ -83,10 +81,6 @@ def _compose(
     return tree, later | {path for path, _ in leaves(in_file) if path[:-1] not in swapped}, problems
 
 
-def _written_here(path: KeyPath, own: set[KeyPath]) -> bool:
-    return any(path[:end] in own for end in range(3, len(path) + 1))
-
-
 def _mentions(problem: Problem, keys: Sequence[str]) -> bool:
     """Whether a conflict rests on a key that was invalid, and so was judged by its default."""
     named = re.findall(r"\w+(?:\.\w+)+", str(problem))
@@ -101,11 +95,11 @@ def _with_datasets(
     blocks = tree.get("env", {})
     if not isinstance(blocks, dict):
         return config, [*problems, Problem("env", "should hold named blocks, such as `math: {}`.")], ignored
-    env, env_problems, env_ignored = check_envs(blocks, config.env_names())
-    if any(within(key, "data") for key in broken):  # the entry that names a block may have been lost
-        env_problems = [
-            problem for problem in env_problems if within(problem.key, *map("env.{}".format, env))
-        ]
+    names = config.env_names()
+    env, env_problems, env_ignored = check_envs(blocks, names)
+    if any(within(key, "data") for key in broken):  # a block may look unused because its entry was invalid
+        used = [f"env.{name}" for name in names]
+        env_problems = [problem for problem in env_problems if within(problem.key, *used)]
     # A saved recipe has no parent, so there an option that does not apply would be an error.
     for key in ignored:
         if key in inherited and within(key, "data.train", "data.validation"):
@@ -118,19 +112,25 @@ def _with_datasets(
     )
 
 
-def _as_recipe(config: Config, tree: Tree, derived: set[str]) -> Tree:
+def _without_effect(written: Tree, config: Config, unselected: Sequence[str]) -> list[str]:
+    unused = [*expand(BACKEND_ONLY), *unselected]
+    if config.loss_fn.positive_example_nll_weight:
+        unused.append("loss_fn.positive_example_nll_weight")
+    keys = (key_of(path) for path, _ in leaves(written))
+    return [key for key in keys if within(key, *unused) and key not in _SWITCHES]
+
+
+def _as_recipe(config: Config, tree: Tree, written: Tree) -> Tree:
     """What the recipe wrote, and every default that is in use."""
     typed = config.model_dump(mode="json")
-    for key in derived:
-        remove(tree, path_of(key))
-    for key in unselected_blocks(tree):
-        remove(typed, path_of(key))
-        if all(value == {} for _, value in leaves(get(tree, path_of(key)))):
-            remove(tree, path_of(key))
+    for path in map(path_of, unselected_blocks(tree)):
+        remove(typed, path)
+        if get(written, path) is None:
+            remove(tree, path)
     held_out = any(entry.split_validation_size for entry in config.data.train_entries)
     if not (held_out or config.data.validation_entries or "val_period" in config.grpo.model_fields_set):
         del typed["grpo"]["val_period"]  # written out, it would ask for validation
-    return _escaped(merged(merged(typed, tree), typed))
+    return _escaped(merged(merged(typed, tree), typed))  # in the order of the schema, and with its types
 
 
 def _escaped(node: Any) -> Any:

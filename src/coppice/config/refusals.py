@@ -17,6 +17,10 @@ class Refusal:
     key: str
     allowed: tuple[Any, ...]  # besides null; the first is the one to suggest
 
+    def allows(self, value: Any) -> bool:
+        as_text = [str(allowed).lower() for allowed in self.allowed]  # as `oc.env` gives them
+        return value in self.allowed or value in as_text
+
 
 def _rows(feature: str, keys: str, *allowed: Any) -> list[Refusal]:
     return [Refusal(feature, key, allowed) for key in keys.split()]
@@ -52,12 +56,12 @@ REFUSALS = [
     *_rows("a backend's own model config", f"{_GENERATION}.vllm_kwargs.hf_overrides", None, {}),
     *_rows("a Megatron checkpoint", "checkpointing.pretrained_checkpoint"),
     *_rows("banning words", f"{_GENERATION}.bad_words", None, []),
-    *_rows("raw sampler logprobs", f"{_VLLM}.logprobs_mode", "processed_logprobs"),
+    *_rows("sampling with raw logprobs", f"{_VLLM}.logprobs_mode", "processed_logprobs"),
     *_rows(
         "quantisation", f"policy.quant_cfg {_GENERATION}.quant_cfg {_GENERATION}.vllm_kwargs.quantization"
     ),
     *_rows("quantisation", f"{_GENERATION}.real_quant {_MEGATRON}.fp8_cfg.enabled", False),
-    *_rows("quantisation", f"{_VLLM}.precision", "bfloat16", "float32"),
+    *_rows("quantisation", f"{_VLLM}.precision {_GENERATION}.trtllm_cfg.precision", "bfloat16", "float32"),
     *_rows("quantisation", f"{_VLLM}.kv_cache_dtype", "auto"),
     *_rows("multimodal training", f"policy.is_vlm {_MEGATRON}.radio_force_cpe_eval_mode", False),
     *_rows("multimodal training", f"policy.tokenizer.audio policy.tokenizer.video {_VLLM}.video"),
@@ -107,7 +111,7 @@ def refused(tree: Tree, unselected: Sequence[str]) -> Iterator[Problem]:
     """One problem for each refused key that is turned on, outside the `unselected` blocks."""
     for row in REFUSALS:
         value = get(tree, path_of(row.key))
-        if value is not None and value not in row.allowed and not within(row.key, *unselected):
+        if value is not None and not row.allows(value) and not within(row.key, *unselected):
             yield Problem(row.key, f"{row.feature} is not available. Run without it: {switch_off(row)}")
 
 

@@ -135,6 +135,7 @@ def _restatements(config: Config, tree: Tree) -> Iterator[Problem]:
         yield Problem(skip, f"loss_fn.reference_policy_kl_penalty needs those logprobs. Set {skip}=false")
     for name in ("temperature", "top_k", "top_p"):
         key = f"policy.generation.val_{name}"
-        if get(tree, path_of(key)) not in (None, -1, getattr(config.policy.generation, name)):
+        given, used = get(tree, path_of(key)), getattr(config.policy.generation, name)
+        if given not in (None, -1 if used is None else used):
             message = f"differs from policy.generation.{name}, which validation also uses. Set {key}=null"
             yield Problem(key, message)

@@ -60,7 +60,7 @@ class Config(Section):
     grpo: GrpoConfig = GrpoConfig()
     loss_fn: LossConfig = LossConfig()
     policy: PolicyConfig = PolicyConfig()
-    data: DataConfig = Field(default_factory=DataConfig)
+    data: DataConfig = DataConfig.model_validate({})
     env: dict[str, EnvConfig] = Field(default_factory=dict)  # only the blocks that a dataset names
     logger: LoggerConfig = LoggerConfig()
     checkpointing: CheckpointingConfig = CheckpointingConfig()

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Mapping
 from copy import deepcopy
+from os import PathLike, fspath
 from typing import Any
 
 Tree = dict[str, Any]
@@ -59,4 +60,6 @@ def merged(base: Any, update: Any) -> Any:
     if isinstance(update, Mapping):
         block = base if isinstance(base, dict) else {}
         return block | {name: merged(block.get(name), value) for name, value in update.items()}
+    if isinstance(update, PathLike):
+        return fspath(update)
     return base if update == MISSING and base is not None else deepcopy(update)

@@ -45,7 +45,7 @@ _KNOWN = _TYPED | _UNTYPED | _UNTYPED_BLOCKS | _ARGUMENTS | {"defaults", *OTHER_
 def validate(tree: Tree) -> tuple[Config, list[Problem]]:
     """Type all but `env`. A bad value gives way to its default, so that the rest can still be checked."""
     problems: list[Problem] = []
-    typed = _typed_part({name: section for name, section in tree.items() if name != "env"}, (), problems)
+    typed = _typed_part({str(name): section for name, section in tree.items() if name != "env"}, (), problems)
     while True:
         try:
             return Config.model_validate(typed), problems
@@ -92,7 +92,13 @@ def _problem(detail: Mapping[str, Any]) -> Problem:
     expected = re.sub(r", (unable to|got a) .*| after validation.*", "", expected).replace("a valid ", "a ")
     if kind in ("model_type", "dict_type"):
         expected = "should be a block of keys"
-    hint = " To give nothing, write null." if detail["input"] in ("None", "none") else ""
+    hint = ""
+    if detail["input"] in ("None", "none"):
+        hint = " To give nothing, write null."
+    elif kind == "model_type" and path[0] == "data" and len(path) > 1:
+        hint = " For a file, write {data_path: FILE}."
+    elif kind == "string_type" and isinstance(detail["input"], int | float):
+        hint = " Put it in quotes."
     expected = expected.replace("a integer", "a whole number")
     return Problem(key_of(path), f"is {_shown(detail['input'])}, but {expected}.{hint}")
 
@@ -105,11 +111,14 @@ def _shown(value: Any) -> str:
 def _unknown(path: KeyPath) -> Problem:
     key, name = key_of((*path[:-1], str(path[-1]))), str(path[-1])
     block = ".".join(part for part in path[:-1] if isinstance(part, str))
+    if key == "defaults":
+        return Problem(key, "works only in a recipe file.")
     if "." in name:
         nested = ": {".join(path_of(name)) + ": ..." + "}" * name.count(".")
         return Problem(key, f"dots are for the command line. In a file, nest the keys: {nested}")
     if f"{block}.{name}" in _ARGUMENTS:
         return Problem(key, "is not an argument of the class that `name` gives. Remove it.")
+    name = name.replace("learning_rate", "lr")
     siblings = {known.rpartition(".")[2]: known for known in _KNOWN if known.rpartition(".")[0] == block}
     namesakes = [known for known in _TYPED | _ARGUMENTS if known.rpartition(".")[2] == name]
     namesakes.sort(key=lambda known: (not within(known, str(path[0])), "megatron" in known, known))

@@ -1,0 +1,109 @@
+"""Prints the reference of every key: `python -m coppice.config.reference > docs/keys.md`."""
+
+import json
+from collections.abc import Iterable, Iterator
+from itertools import groupby
+from types import NoneType, UnionType
+from typing import Annotated, Any, Literal, Union, get_args, get_origin
+
+from pydantic.fields import FieldInfo
+
+from coppice.config.data import EntryConfig
+from coppice.config.env import EnvConfig
+from coppice.config.ignored import BACKEND_ONLY
+from coppice.config.interpolation import DERIVED
+from coppice.config.refusals import DORMANT, REFUSALS, switch_off
+from coppice.config.rules import RESTATED
+from coppice.config.schema import Config
+from coppice.config.validation import schema_keys
+
+_HEAD = """# Recipe keys
+
+Every key that a recipe may hold. [recipes.md](recipes.md) explains the format. A default such as
+`${a.b}` follows that other key.
+
+This page is generated from the schema: `python -m coppice.config.reference > docs/keys.md`."""
+_SEE_REWARDS = "See [rewards.md](rewards.md)."
+_TYPE_NAMES = {int: "integer", float: "number", bool: "boolean", str: "text", NoneType: "null"}
+_BOUNDS = {"gt": ">", "ge": "≥", "lt": "<", "le": "≤"}
+
+
+def key_reference() -> str:
+    """The text of docs/keys.md."""
+    return "\n\n".join([_HEAD, *_settings(), *_other_keys()]) + "\n"
+
+
+def documented_keys() -> list[tuple[str, FieldInfo]]:
+    """The schema's keys, with a dataset's and an environment's own."""
+    keys = [(key, field) for key, field in schema_keys(Config) if key != "env"]
+    return [*keys, *schema_keys(EntryConfig, "data.train."), *schema_keys(EnvConfig, "env.NAME.")]
+
+
+def _settings() -> Iterator[str]:
+    sections = list(Config.model_fields)
+    blocks: dict[str, list[list[str]]] = {}
+    for key, field in sorted(documented_keys(), key=lambda item: sections.index(item[0].split(".")[0])):
+        block, _, name = key.rpartition(".")
+        default = DERIVED.get(key) or json.dumps(field.default).strip('"')
+        blocks.setdefault(block, []).append(
+            [f"`{name}`", _values(field), f"`{default}`", field.description or _SEE_REWARDS]
+        )
+    for block, rows in blocks.items():
+        yield f"## `{block}`"
+        if block == "data.train":
+            yield "The keys of a dataset; also of `data.validation`, `data.default` and each list item."
+        yield _table(["Key", "Values", "Default", "Meaning"], rows)
+
+
+def _other_keys() -> Iterator[str]:
+    yield "## Refused features"
+    yield "A recipe that turns one of these on is refused. These overrides turn them off."
+    features = groupby(REFUSALS, lambda row: row.feature)
+    yield _table(["Feature", "Overrides"], ([name, _codes(map(switch_off, rows))] for name, rows in features))
+    yield "Their own settings are accepted, and nothing reads them:"
+    yield _names_by_block(DORMANT)
+    yield "## Keys that repeat another"
+    yield "The first needs a KL weight of 0. Each `val_` key must equal the key that training samples with."
+    yield _names_by_block(RESTATED)
+    yield "## Ignored keys"
+    yield "These tune software that Coppice does not use. `coppice check` lists those that a recipe sets."
+    yield _names_by_block(BACKEND_ONLY)
+
+
+def _values(field: FieldInfo) -> str:
+    bounds = [
+        f"{sign} {getattr(rule, name)}"
+        for rule in field.metadata
+        for name, sign in _BOUNDS.items()
+        if hasattr(rule, name)
+    ]
+    first, *others = _type_names(field.annotation)
+    return ", ".join([f"{first} {' and '.join(bounds)}".strip(), *others])
+
+
+def _type_names(kind: Any) -> list[str]:
+    origin, arguments = get_origin(kind), get_args(kind)
+    if origin is Annotated:
+        return _type_names(arguments[0])
+    if origin in (Union, UnionType):
+        return [name for argument in arguments for name in _type_names(argument)]
+    if origin is Literal:
+        return [f"`{choice}`" for choice in arguments]
+    return ["list" if origin is list else _TYPE_NAMES.get(kind, "block")]
+
+
+def _names_by_block(table: dict[str, str]) -> str:
+    rows = ([f"`{block}`" if block else "top level", _codes(names.split())] for block, names in table.items())
+    return _table(["In", "Keys"], rows)
+
+
+def _codes(words: Iterable[str]) -> str:
+    return ", ".join(f"`{word}`" for word in words)
+
+
+def _table(header: list[str], rows: Iterable[list[str]]) -> str:
+    return "\n".join(f"| {' | '.join(row)} |" for row in [header, ["---"] * len(header), *rows])
+
+
+if __name__ == "__main__":
+    print(key_reference(), end="")

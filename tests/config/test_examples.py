@@ -1,0 +1,58 @@
+import runpy
+import sys
+from pathlib import Path
+from types import SimpleNamespace
+
+import pytest
+
+import coppice
+from coppice.config import load_recipe
+from coppice.config.files import BUNDLED
+from coppice.config.reference import documented_keys, key_reference
+
+ROOT = Path(__file__).parents[2]
+CONFIGS = ROOT / "examples" / "configs"
+
+
+@pytest.mark.parametrize(
+    "path", [*CONFIGS.glob("*.yaml"), *BUNDLED.glob("*.yaml")], ids=lambda path: path.name
+)
+def test_a_shipped_recipe_loads_and_its_prompt_takes_a_question(path):
+    for entry in load_recipe(path).config.data.train_entries:
+        if entry.prompt_file:
+            assert "QUESTION" in (ROOT / entry.prompt_file).read_text().format("QUESTION")
+
+
+def test_the_acereason_recipe_needs_only_its_devices_turned_off(problems):
+    path = CONFIGS / "recipes" / "llm" / "grpo-acereason-math-7b-16K.yaml"
+    sizes = [f"policy.dtensor_cfg.{kind}_parallel_size" for kind in ("tensor", "context")]
+    refused = problems(path)
+    assert set(refused) == {"cluster.gpus_per_node", *sizes}
+    config = load_recipe(path, [f"{key}=1" for key in refused]).config
+    assert (config.policy.train_token_budget, config.policy.logprob_token_budget) == (16384, 32768)
+    assert "\\boxed{}" in (ROOT / config.data.train_entries[0].prompt_file).read_text().format("")
+
+
+@pytest.mark.parametrize("script", ["run_grpo.py", "run_grpo_math.py"])
+@pytest.mark.parametrize(
+    ("arguments", "recipe"), [(["--config", "a.yaml"], "a.yaml"), ([], str(CONFIGS / "grpo_math_1B.yaml"))]
+)
+def test_a_script_passes_its_arguments_to_the_command(monkeypatch, script, arguments, recipe):
+    monkeypatch.setattr(coppice, "cli", SimpleNamespace(main=lambda argv: argv), raising=False)
+    monkeypatch.setattr(sys, "argv", [script, "a=1", *arguments, "~b"])
+    monkeypatch.syspath_prepend(ROOT / "examples")
+    with pytest.raises(SystemExit) as stopped:
+        runpy.run_path(str(ROOT / "examples" / script), run_name="__main__")
+    sys.modules.pop("run_grpo", None)
+    assert stopped.value.code == ["run", recipe, "a=1", "~b"]
+
+
+def test_the_key_reference_is_current():
+    page = (ROOT / "docs" / "keys.md").read_text(encoding="utf-8")
+    assert page == key_reference(), "run: python -m coppice.config.reference > docs/keys.md"
+
+
+def test_every_key_is_explained():
+    rewards = (ROOT / "docs" / "rewards.md").read_text(encoding="utf-8")
+    for key, field in documented_keys():
+        assert field.description or (key.startswith("env.") and key.rpartition(".")[2] in rewards), key

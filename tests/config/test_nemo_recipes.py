@@ -1,0 +1,78 @@
+"""NeMo RL's own recipes, unchanged."""
+
+import re
+from collections import Counter
+from copy import deepcopy
+from functools import cache
+from pathlib import Path
+
+import pytest
+import yaml
+
+from coppice.config import files, load_recipe
+from coppice.config.refusals import OTHER_ALGORITHMS, REFUSALS
+from coppice.errors import InputError
+
+PAGE = Path(__file__).parents[2] / "docs" / "nemo-rl.md"
+FEATURES = {row.key: row.feature for row in REFUSALS}
+LAYOUT_AND_LOGGERS = {
+    *("more than one device", "tensor parallelism", "context parallelism", "CPU offload"),
+    *("generation on its own devices", "an outside logger"),
+}
+
+
+def reason(problem):
+    if problem.key in OTHER_ALGORITHMS:
+        return f"another algorithm: `{problem.key}`"
+    if problem.key == "defaults":
+        return "a parent file that is not among them"
+    if "flat layout" in problem.message:
+        return "keys of the flat `data` layout"
+    if re.match(r"(data|env)\.", problem.key) and "unknown key" not in problem.message:
+        return "a dataset or environment that is not available"
+    return FEATURES[problem.key]
+
+
+def test_each_recipe_is_accepted_or_refused_for_the_reasons_in_the_docs(shared, monkeypatch):
+    read_once = cache(files._read)
+    monkeypatch.setattr(files, "_read", lambda path: deepcopy(read_once(path.resolve())))
+    monkeypatch.setenv("HF_HOME", "hf")
+    verdicts = []
+    for path in (shared / "recipes").rglob("*.yaml"):
+        try:
+            load_recipe(path)
+            verdicts.append(set())
+        except InputError as error:
+            verdicts.append(set(map(reason, error.problems)))
+    counts = Counter(name for reasons in verdicts for name in reasons)
+    rows = [
+        ("Accepted as they are", sum(not reasons for reasons in verdicts)),
+        (
+            "Refused only for devices or loggers",
+            sum(set() < reasons <= LAYOUT_AND_LOGGERS for reasons in verdicts),
+        ),
+        ("Refused for anything else", sum(not reasons <= LAYOUT_AND_LOGGERS for reasons in verdicts)),
+        *sorted(counts.items(), key=lambda item: (-item[1], item[0])),
+    ]
+    expected = [f"| {name} | {count} |" for name, count in rows]
+    documented = re.findall(r"^\| .* \| \d+ \|$", PAGE.read_text(encoding="utf-8"), re.MULTILINE)
+    assert documented == expected, "\n".join(expected)
+
+
+@pytest.mark.parametrize("name", ["grpo_math_1B", "grpo_math_1B_megatron", "grpo_multiple_datasets"])
+def test_a_saved_copy_of_a_real_recipe_is_the_same_recipe(shared, write, name):
+    recipe = load_recipe(shared / "recipes" / f"{name}.yaml")
+    assert load_recipe(write(yaml.safe_dump(recipe.resolved))).config == recipe.config
+
+
+def test_the_defaults_are_the_numbers_of_the_base_recipe(shared):
+    base, short = load_recipe(shared / "recipes" / "grpo_math_1B.yaml").config, load_recipe("grpo").config
+    assert short.grpo.model_dump() | {"val_at_start": False, "val_at_end": False} == base.grpo.model_dump()
+    for read in (
+        lambda config: config.loss_fn,
+        lambda config: config.checkpointing,
+        lambda config: config.policy.generation,
+        lambda config: config.policy.optimizer,
+        lambda config: config.policy.megatron_cfg,
+    ):
+        assert read(short).model_dump() == read(base).model_dump()

@@ -1,0 +1,63 @@
+from pathlib import Path
+
+import pytest
+
+from coppice.config import load_recipe
+
+RECIPE = """
+    grpo: {seed: 1}
+    policy: {generation: {stop_strings: [a, b]}}
+    data: {train: [{data_path: a.csv}, {data_path: b.csv}]}
+"""
+
+
+@pytest.mark.parametrize(
+    ("override", "read", "expected"),
+    [
+        ("grpo.seed=2", lambda c: c.grpo.seed, 2),
+        ("++grpo.seed=2", lambda c: c.grpo.seed, 2),
+        ("~grpo.seed", lambda c: c.grpo.seed, 42),
+        ("~grpo.seed=1", lambda c: c.grpo.seed, 42),
+        ("loss_fn.ratio_clip_c=3", lambda c: c.loss_fn.ratio_clip_c, 3),
+        ("+loss_fn.ratio_clip_c=3", lambda c: c.loss_fn.ratio_clip_c, 3),
+        ("grpo={max_num_steps:5}", lambda c: (c.grpo.seed, c.grpo.max_num_steps), (1, 5)),
+        ("grpo.max_num_steps=${grpo.seed}", lambda c: c.grpo.max_num_steps, 1),
+        ("grpo.normalize_rewards=False", lambda c: c.grpo.adv_estimator.normalize_rewards, False),
+        ("policy.max_grad_norm=NULL", lambda c: c.policy.grad_clip, None),
+        ("policy.optimizer.kwargs.lr=1e-6", lambda c: c.policy.optimizer_plan.kwargs["lr"], 1e-6),
+        ("policy.generation.stop_strings=['</a>']", lambda c: c.policy.generation.stop_strings, ["</a>"]),
+        ("policy.model_name='a b,c'", lambda c: c.policy.tokenizer.name, "a b,c"),
+        ("data.train.1.data_path=c.csv", lambda c: c.data.train[1].data_path, "c.csv"),
+        ("data.train[1].data_path=c.csv", lambda c: c.data.train[1].data_path, "c.csv"),
+        ("~data.train.0", lambda c: [entry.data_path for entry in c.data.train], ["b.csv"]),
+    ],
+)
+def test_each_form_of_override_does_what_hydra_does(write, override, read, expected):
+    assert read(load_recipe(write(RECIPE), [override]).config) == expected
+
+
+@pytest.mark.parametrize(
+    ("override", "expected"),
+    [
+        ("+grpo.seed=2", "Write grpo.seed=2"),
+        ("~grpo.seed=2", "is 1, not 2"),
+        ("~loss_fn.ratio_clip_c", "nothing to delete"),
+        ("grpo.seed=1,2", "Write a list as [a,b]"),
+        ("grpo.seed", "Write key=value"),
+        ("logger.log_dir=runs(2)", "quote it"),
+        ("data.train.2.seed=1", "is a list of 2"),
+        ("data.train.seed=1", "is a list of 2"),
+        ("grpo.seed.x=1", "has nothing inside it"),
+        ("++grpo.sede=1", "Did you mean grpo.seed?"),
+    ],
+)
+def test_a_bad_override_gets_one_message(write, problems, override, expected):
+    (message,) = problems(write(RECIPE), override).values()
+    assert expected in message
+
+
+def test_a_patch_comes_after_the_file_and_before_the_overrides(write):
+    patch = {"grpo": {"seed": 2, "max_num_steps": 2}, "logger": {"log_dir": Path("out")}}
+    config = load_recipe(write(RECIPE), ["grpo.max_num_steps=3"], patch).config
+    assert (config.grpo.seed, config.grpo.max_num_steps, config.logger.log_dir) == (2, 3, "out")
+    assert patch["grpo"]["max_num_steps"] == 2
