@@ -2,7 +2,8 @@
 
 import tempfile
 
-from benchmarks.grpo.workloads import KL_PENALTY, LEARNING_RATE, Job, Result, peak_gb, reward
+from benchmarks.grpo.workloads import KL_PENALTY, LEARNING_RATE, Job, Result, reward
+from benchmarks.host import peak_gb
 
 
 def run(job: Job) -> Result:

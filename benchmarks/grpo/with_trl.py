@@ -4,7 +4,8 @@ import tempfile
 import time
 from dataclasses import dataclass
 
-from benchmarks.grpo.workloads import KL_PENALTY, LEARNING_RATE, Job, Result, peak_gb, reward
+from benchmarks.grpo.workloads import KL_PENALTY, LEARNING_RATE, Job, Result, reward
+from benchmarks.host import peak_gb
 
 
 @dataclass(frozen=True)
@@ -12,6 +13,10 @@ class Settings:
     micro_batch: int
     checkpointing: bool = False
     continuous_batching: bool = False
+
+    def __str__(self) -> str:
+        extras = ", checkpointing" * self.checkpointing + ", continuous batching" * self.continuous_batching
+        return f"micro-batch {self.micro_batch}{extras}"
 
 
 def run(job: Job, settings: Settings) -> Result:
@@ -22,6 +27,13 @@ def run(job: Job, settings: Settings) -> Result:
     totals = {"seconds": 0.0, "generation_seconds": 0.0, "generated_tokens": 0, "prompt_tokens": 0}
 
     class StepClock(TrainerCallback):
+        def on_train_begin(self, *args, model, optimizer, **kwargs):
+            # Coppice makes Adam's state at set-up. Do the same here, so that step 1 is like any other.
+            for parameter in model.parameters():
+                parameter.grad = parameter.new_zeros(parameter.shape)
+            optimizer.step()
+            model.zero_grad()
+
         def on_step_begin(self, *args, **kwargs):
             totals["seconds"] -= time.perf_counter()
 

@@ -1,8 +1,6 @@
 """The work that both trainers are given, and the form of their results."""
 
 import json
-import resource
-import sys
 import zlib
 from dataclasses import dataclass
 from pathlib import Path
@@ -14,13 +12,14 @@ KL_PENALTY = 0.01
 @dataclass(frozen=True)
 class Workload:
     new_tokens: int
+    target: float  # times TRL's speed
     examples: int = 0  # worked examples before each question
 
 
 WORKLOADS = {
-    "gsm8k-192": Workload(192),
-    "gsm8k-448": Workload(448),
-    "six-shot-32": Workload(32, examples=6),
+    "gsm8k-192": Workload(192, 2.5),
+    "gsm8k-448": Workload(448, 2.5),
+    "six-shot-32": Workload(32, 9, examples=6),
 }
 
 
@@ -62,12 +61,27 @@ class Result:
     def ms_per_token(self) -> float:
         return 1000 * self.seconds / self.generated_tokens
 
+    @property
+    def sampling_ms(self) -> float:
+        return 1000 * self.generation_seconds / self.generated_tokens
+
+    @property
+    def training_ms(self) -> float:
+        return self.ms_per_token - self.sampling_ms
+
 
 def reward(response: str) -> float:
     """A hash of the reply: free to compute, and every group has signal, so no work can be skipped."""
     return zlib.crc32(response.encode()) / 2**32
 
 
-def peak_gb() -> float:
-    unit = 1 if sys.platform == "darwin" else 1024
-    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * unit / 1e9
+def needed_operations(model: str, result: Result) -> int:
+    """Five passes' products: sample, reference, forward and two for backward, with each prompt once."""
+    import torch
+    from transformers import AutoConfig, AutoModelForCausalLM
+
+    with torch.device("meta"):
+        module = AutoModelForCausalLM.from_config(AutoConfig.from_pretrained(model))
+    body, head = module.base_model.num_parameters(exclude_embeddings=True), module.get_output_embeddings()
+    replies = result.generated_tokens
+    return 5 * 2 * (body * (result.prompt_tokens + replies) + head.weight.numel() * replies)

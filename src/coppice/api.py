@@ -1,4 +1,4 @@
-"""What the commands do, as functions. Heavy libraries are imported only once the recipe is known to be good."""
+"""What the commands do, as functions. Heavy libraries are imported only once the recipe has passed."""
 
 from collections.abc import Sequence
 from dataclasses import asdict

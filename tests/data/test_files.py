@@ -30,6 +30,7 @@ def contents(rows):
         ("a.jsonl.gz", gzip.compress("\n".join(LINES).encode(), mtime=0)),
         ("a.csv", 'input,output\nAgent?,007\n"Half, é\nof one?",1/2'),
         ("a.csv", '\ufeff\r\nInput; OUTPUT\r\nAgent?;007\r\n;\r\n\r\n"Half, é\nof one?";1/2\r\n'),
+        ("a.csv", 'input, output\nAgent?, 007\n"Half, é\nof one?", 1/2'),
         ("a.tsv", 'input\toutput\nAgent?\t007\n"Half, é\nof one?"\t1/2'),
     ],
 )

@@ -1,4 +1,5 @@
 import datasets
+import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
@@ -75,7 +76,11 @@ def test_rows_from_python_take_the_recipes_options(configure, chat, wrap):
     assert data.train[0].fingerprint != data.validation[0].fingerprint
 
 
-@pytest.mark.parametrize("rows", ["a.jsonl", {"input": ["q"]}, ["q"], [{"input": "\ud800"}], 3], ids=range(5))
+@pytest.mark.parametrize(
+    "rows",
+    ["a.jsonl", {"input": ["q"]}, ["q"], [{"input": "\ud800"}], [{"messages": np.ones(2)}], 3],
+    ids=range(6),
+)
 def test_python_values_that_are_not_rows_are_refused(configure, chat, rows):
     with pytest.raises(InputError, match=r"data\.train"):
         build_data(configure({}), chat, train=rows)

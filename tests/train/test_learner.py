@@ -1,10 +1,11 @@
 import random
+from contextlib import nullcontext
 
 import pytest
 import torch
 from transformers import TopKLogitsWarper, TopPLogitsWarper
 
-from coppice.models import distribution, kernels, products
+from coppice.models import distribution, kernels, language_model, products
 from coppice.models.distribution import Distribution
 from coppice.models.language_model import TreeModel
 from coppice.train.learner import Learner, Targets
@@ -74,7 +75,9 @@ def test_activation_checkpointing_does_not_change_the_gradient(tiny_folder, fami
     check_against_stock(tiny_folder(family), 130, dtensor_cfg={"activation_checkpointing": True})
 
 
-def test_activation_checkpointing_keeps_less_for_the_backward_pass(tiny_model):
+def test_activation_checkpointing_keeps_less_for_the_backward_pass(tiny_model, monkeypatch):
+    monkeypatch.setattr(language_model, "lean_activations", nullcontext)
+
     def kept(enabled):
         model, sizes = load(tiny_model, dtensor_cfg={"activation_checkpointing": enabled}), []
         with torch.autograd.graph.saved_tensors_hooks(lambda t: sizes.append(t.nbytes) or t, lambda t: t):

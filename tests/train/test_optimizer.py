@@ -8,8 +8,8 @@ from torch.nn import Parameter
 from torch.optim import lr_scheduler
 
 from coppice.config import PolicyConfig
-from coppice.errors import InputError, RunError
-from coppice.train.optimizer import Optimizer, OptimizerState, check_optimizer
+from coppice.errors import RunError
+from coppice.train.optimizer import Optimizer, OptimizerState
 
 FUSED_ADAM = "transformer_engine.pytorch.optimizers.fused_adam.FusedAdam"
 OPTIMIZERS = [
@@ -214,11 +214,3 @@ def test_the_state_of_another_model_is_refused():
     optimizer.step()
     with pytest.raises(RunError, match="does not fit"):
         Optimizer(weights()[::-1], policy(), 1).load_state_dict(optimizer.state_dict())
-
-
-def test_settings_that_cannot_work_are_an_input_error():
-    good = policy(scheduler=scheduler([WARM_UP, COSINE], [4]))
-    check_optimizer(good)
-    unknown = good.optimizer.model_copy(update={"kwargs": {"lr": 0.1, "speed": 2}})
-    with pytest.raises(InputError, match=r"policy\.optimizer: .*speed"):
-        check_optimizer(good.model_copy(update={"optimizer": unknown}))

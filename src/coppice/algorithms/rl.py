@@ -10,6 +10,7 @@ from coppice.models.saving import save_model
 from coppice.objectives.advantages import group_advantages, shaped_reward
 from coppice.report import Console, Diagnoses, RunFolder, Stopwatch, rollout_metrics, validation_metrics
 from coppice.rollout.collector import Collector
+from coppice.runtime.allocator import reusing_memory
 from coppice.runtime.local import LocalRuntime
 from coppice.types import Group
 
@@ -28,7 +29,7 @@ class RunResult:
 
 def train(setup: Setup, console: Console) -> RunResult:
     folder = RunFolder.create(setup.recipe.config.logger.log_dir, setup.recipe.resolved)
-    with setup.environments:
+    with setup.environments, reusing_memory():
         return _Run(setup, folder, console).train()
 
 

@@ -59,7 +59,7 @@ def _mismatches(recipe: Recipe, data: Data, environments: Environments) -> Itera
             yield Problem(rows.entry.key, message)
     if recipe.config.grpo.asks_for_validation and not data.validation:
         message = (
-            "the recipe turns validation on, but has no data for it. Set this or data.train.split_validation_size, "
+            "the recipe turns validation on, but has no data for it. Set this or split_validation_size, "
             "or set grpo.val_period=0 grpo.val_at_start=false grpo.val_at_end=false."
         )
         yield Problem("data.validation", message)

@@ -15,7 +15,7 @@ class AdamArguments(Section):
     lr: float = Field(5e-6, ge=0)
     weight_decay: float = Field(0.0, ge=0)
     betas: tuple[Beta, Beta] = (0.9, 0.999)
-    eps: float = Field(1e-8, ge=0)
+    eps: float = Field(1e-8, gt=0)
     amsgrad: bool = False
 
 

@@ -183,9 +183,10 @@ def _csv_rows(path: Path, label: str) -> Iterator[tuple[int, dict[str, str]]]:
     """Every cell stays text, so that 007 and 1/2 arrive as written."""
     csv.field_size_limit(max(csv.field_size_limit(), MAX_ROW_BYTES))
     with path.open(encoding="utf-8-sig", newline="") as file:
-        delimiter = max(",;\t", key=next((line for line in file if line.strip()), "").count)
+        first = next((line for line in file if line.strip()), "")
+        delimiter = max(",;\t", key=first.count)
         file.seek(0)
-        reader = csv.reader(file, delimiter=delimiter, strict=True)
+        reader = csv.reader(file, delimiter=delimiter, skipinitialspace=f"{delimiter} " in first, strict=True)
         header: list[str] = []
         number = 1
         try:

@@ -39,7 +39,7 @@ class Reader:
         example = self._layout(row, self.entry)
         if example.answer is None and self._needs_answer:
             raise Skip("no answer")
-        if row.get("image") is not None or row.get("images"):
+        if row.get("image") or row.get("images"):
             raise BadRow(
                 "has an image, and images are not available. Remove the column to use the text alone."
             )

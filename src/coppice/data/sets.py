@@ -65,6 +65,8 @@ def scan(source: Source, reader: Reader, wanted: np.ndarray) -> Scan:
             bad[str(error)].append(index)
         except UnicodeError:
             bad["holds text that is not valid Unicode. Correct it."].append(index)
+        except (TypeError, ValueError):
+            bad["holds a value of an unusable type. Use text, numbers, lists and dicts."].append(index)
         except RecursionError:
             bad["nested too deeply. Flatten it."].append(index)
         else:

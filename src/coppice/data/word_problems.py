@@ -1,4 +1,4 @@
-"""One-step arithmetic word problems, made on the spot. No sum in the validation split is in the training one."""
+"""One-step arithmetic word problems, made on the spot. The two splits have no sum in common."""
 
 import random
 from collections.abc import Iterator

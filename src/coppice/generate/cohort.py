@@ -69,7 +69,7 @@ class Cohort:
                 stored[members] = flat[0][:, padded].transpose(0, 1)
 
     def retire(self, alive: Sequence[bool]) -> list[int]:
-        """Drop finished rows, and prompts with no row left. Returns the rows that remain, in their new order."""
+        """Drop finished rows, and prompts with no row left. Returns the other rows, in their new order."""
         rows = fill_gaps(alive)
         if len(rows) < len(self):
             owners = [self.owners[row] for row in rows]

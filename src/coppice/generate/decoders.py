@@ -125,7 +125,7 @@ class TreeDecoder:
 
 
 class StockDecoder:
-    """One prompt at a time, so nothing is padded. Finished rows run on unread: not every cache can drop one."""
+    """One prompt at a time, so nothing is padded. Finished rows run on: not every cache can drop one."""
 
     def __init__(self, model: StockModel) -> None:
         self.model = model

@@ -62,7 +62,7 @@ def target_logprobs(
     distribution: Distribution,
     vocabulary: int,
 ) -> Logprobs:
-    """The logprob of each target, never holding more than a few chunks of logits. [tokens, width], [tokens]"""
+    """Each target's logprob, holding only a few chunks of logits at once. [tokens, width], [tokens]"""
 
     def of_chunk(states: Tensor, targets: Tensor) -> Tensor:
         unfiltered = distribution.unfiltered(head(states))

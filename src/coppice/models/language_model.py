@@ -3,13 +3,18 @@
 import inspect
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
+from torch.utils.checkpoint import checkpoint
+from transformers.modeling_layers import GradientCheckpointingLayer
 
+from coppice.models.activations import lean_activations
 from coppice.models.attention import Attention, KeysValues, TreeAttention
 from coppice.models.products import Products
 from coppice.models.tree import Path, Trunk, build_tree, plan_passes
@@ -33,6 +38,7 @@ class LanguageModel(ABC):
         self.dtype = dtype
         self.device: torch.device = module.device
         self.vocabulary: int = module.config.get_text_config().vocab_size
+        self.checkpointing = False
 
     @abstractmethod
     def passes(self, paths: Sequence[Path], budget: int) -> Iterator[Pass]:
@@ -41,6 +47,13 @@ class LanguageModel(ABC):
     @abstractmethod
     def head(self, states: Tensor) -> Tensor:
         """[tokens, width] -> [tokens, vocabulary] logits."""
+
+    def checkpoint_activations(self) -> None:
+        """From now on keep only each layer's input, and run the layer again in the backward pass."""
+        self.checkpointing = True
+        for layer in self.module.modules():
+            if isinstance(layer, GradientCheckpointingLayer):
+                layer.forward = partial(checkpoint, layer.forward, use_reentrant=False)
 
     def tensor(self, integers: Any) -> Tensor:
         return torch.as_tensor(integers, dtype=torch.long, device=self.device)
@@ -129,7 +142,8 @@ class TreeModel(LanguageModel):
 
     def _forward_tree(self, attention: TreeAttention) -> Tensor:
         tree = attention.tree
-        return self.forward(self.tensor(tree.tokens), attention.positions[tree.held :], attention)
+        with nullcontext() if self.checkpointing else lean_activations():
+            return self.forward(self.tensor(tree.tokens), attention.positions[tree.held :], attention)
 
 
 def _leaf(tensor: Tensor) -> Tensor:
@@ -139,5 +153,6 @@ def _leaf(tensor: Tensor) -> Tensor:
 def _backward_through(kept: KeysValues, leaves: KeysValues) -> None:
     pairs = [pair for layer in leaves for pair in zip(kept[layer], leaves[layer], strict=True)]
     if reached := [(tensor, leaf.grad) for tensor, leaf in pairs if leaf.grad is not None]:
-        torch.autograd.backward(*zip(*reached, strict=True))
+        tensors, gradients = zip(*reached, strict=True)
+        torch.autograd.backward(tensors, gradients)
     kept.clear()

@@ -1,14 +1,11 @@
 """Checks a model against its recipe, and loads it."""
 
 import copy
-from functools import partial
 from typing import Any
 
 import torch
 import transformers
-from torch.utils.checkpoint import checkpoint
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
-from transformers.modeling_layers import GradientCheckpointingLayer
 
 from coppice.config import PolicyConfig
 from coppice.errors import InputError, Problem
@@ -66,7 +63,7 @@ def check_fit(policy: PolicyConfig, config: Any, tokenizer: Any) -> None:
 def load_model(policy: PolicyConfig, config: Any, device: torch.device) -> LanguageModel:
     """The model with float32 weights, in evaluation mode for good: dropout would part sampler and trainer."""
     try:
-        module, report = AutoModelForCausalLM.from_pretrained(
+        loaded: Any = AutoModelForCausalLM.from_pretrained(
             policy.model_name,
             config=copy.deepcopy(config),
             dtype=torch.float32,
@@ -75,6 +72,7 @@ def load_model(policy: PolicyConfig, config: Any, device: torch.device) -> Langu
         )
     except OSError as error:
         raise _unloadable(policy, error) from error
+    module, report = loaded
     if missing := sorted(report["missing_keys"]):
         message = (
             f"{policy.model_name} lacks {len(missing)} weights, such as {missing[0]}. Name a whole model."
@@ -86,9 +84,7 @@ def load_model(policy: PolicyConfig, config: Any, device: torch.device) -> Langu
             parameter.requires_grad_(False)
     model = wrap(module, compute_dtype(policy, device), policy.generation.max_model_len)
     if policy.activation_checkpointing:
-        for layer in module.modules():
-            if isinstance(layer, GradientCheckpointingLayer):
-                layer.forward = partial(checkpoint, layer.forward, use_reentrant=False)
+        model.checkpoint_activations()
     return model
 
 

@@ -29,40 +29,59 @@ def _onednn_linear(inputs: Tensor, weight: Tensor, bias: Tensor | None = None) -
     return torch.ops.mkldnn._linear_pointwise.default(inputs, weight, bias, "none", [], "")
 
 
-def _weight(layer: Any) -> Tensor:
-    """[outputs, inputs], however the layer stores it."""
-    return layer.weight.T if isinstance(layer, Conv1D) else layer.weight
+def _oriented(layer: Any, weight: Tensor) -> Tensor:
+    """The layer's weight or its gradient as [outputs, inputs], however the layer stores it."""
+    return weight.T if isinstance(layer, Conv1D) else weight
 
 
 class _Linear(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, inputs: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-        ctx.save_for_backward(inputs, weight)
-        return _onednn_linear(inputs, weight, bias)
+    def forward(ctx: Any, inputs: Tensor, weight: Tensor, bias: Tensor | None, layer: Any) -> Tensor:
+        ctx.save_for_backward(inputs)
+        ctx.layer = layer
+        return _onednn_linear(inputs, _oriented(layer, weight), bias)
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
-        inputs, weight = ctx.saved_tensors
-        rows = gradient.flatten(0, -2)
-        for_inputs, for_weight, for_bias = ctx.needs_input_grad
+        (inputs,), layer, rows = ctx.saved_tensors, ctx.layer, gradient.flatten(0, -2)
+        for_inputs, for_weight, for_bias, _ = ctx.needs_input_grad
+        if for_weight:
+            # Straight into `.grad`: autograd would write a whole new gradient for each pass, then add it.
+            weight, earlier = layer.weight, layer.weight.grad is not None
+            if not earlier:
+                weight.grad = torch.empty_like(weight)
+            _oriented(layer, weight.grad).addmm_(rows.T, inputs.flatten(0, -2), beta=int(earlier))
         return (
-            _onednn_linear(gradient, weight.T) if for_inputs else None,
-            rows.T @ inputs.flatten(0, -2) if for_weight else None,
+            _times(gradient, _oriented(layer, layer.weight)) if for_inputs else None,
+            None,
             rows.sum(0) if for_bias else None,
+            None,
         )
+
+
+def _times(left: Tensor, right: Tensor) -> Tensor:
+    """In this layout oneDNN gains from AVX-512 alone: with AVX2 it takes half as long again as MKL."""
+    wide = torch.backends.cpu.get_cpu_capability() == "AVX512"
+    return _onednn_linear(left, right.T) if wide else left @ right
 
 
 def _training_forward(layer: Any, inputs: Tensor) -> Tensor:
     if torch.is_autocast_enabled("cpu"):
         return type(layer).forward(layer, inputs)
-    return _Linear.apply(inputs, _weight(layer), layer.bias)
+    return _Linear.apply(inputs, layer.weight, layer.bias, layer)
+
+
+def _give_dense_gradient(embedding: Any, _: object) -> None:
+    """A sparse embedding then adds just the rows it used, rather than a table of zeros around them."""
+    if torch.is_grad_enabled() and embedding.weight.requires_grad and embedding.weight.grad is None:
+        embedding.weight.grad = torch.zeros_like(embedding.weight)
 
 
 class _Fused:
-    """Layers that read the same input, such as Q, K and V, as one product with a frozen copy of the weights."""
+    """Layers that read one input, such as Q, K and V, as one product with a frozen copy of the weights."""
 
     def __init__(self, layers: list[Any], dtype: torch.dtype) -> None:
-        weights = [_weight(layer).detach().to(dtype) for layer in layers]
+        weights = [_oriented(layer, layer.weight).detach().to(dtype) for layer in layers]
         self.sizes = [len(weight) for weight in weights]
         self.dtype = dtype
         self.weight = torch.cat(weights) if len(weights) > 1 else weights[0]
@@ -89,7 +108,7 @@ class _Fused:
 
 
 class Products:
-    """Takes over the forward of a model's linear layers. `run` makes one pass, to see which share an input."""
+    """Takes over a model's linear layers. `run` makes one pass, to see which of them share an input."""
 
     def __init__(self, model: nn.Module, run: Callable[[], object]) -> None:
         by_input: dict[tuple[int, bool], list[nn.Module]] = {}
@@ -108,10 +127,14 @@ class Products:
         if uses_onednn(next(model.parameters()).device, torch.float32):
             for layer in layers:
                 layer.forward = partial(_training_forward, layer)
+            for table in model.modules():
+                if isinstance(table, nn.Embedding) and not table.sparse:
+                    table.sparse = True
+                    table.register_forward_pre_hook(_give_dense_gradient)
 
     @contextmanager
     def frozen(self, dtype: torch.dtype) -> Iterator[None]:
-        """While the weights stand still, use fused and packed copies. They go at the end, so none is stale."""
+        """While the weights stand still, use fused and packed copies. None outlives the block."""
         before = {layer: layer.forward for layers in self.siblings for layer in layers}
         try:
             for layers in self.siblings:

@@ -90,6 +90,8 @@ def plan_passes(paths: Sequence[Path], budget: int) -> list[Trunk | list[int]]:
 
     A path is never cut short, so one that exceeds the budget has a pass to itself.
     """
+    if not paths:
+        return []
     order = sorted(range(len(paths)), key=lambda index: list(paths[index].tokens))
     ordered = [paths[index] for index in order]
     forks = [0, *(common_length(a.tokens, b.tokens) for a, b in pairwise(ordered))]
@@ -126,4 +128,4 @@ def plan_passes(paths: Sequence[Path], budget: int) -> list[Trunk | list[int]]:
             pieces.append(piece)
         return [order[piece.start : piece.stop] if isinstance(piece, range) else piece for piece in pieces]
 
-    return plan(range(len(paths)), 0) if paths else []
+    return plan(range(len(paths)), 0)

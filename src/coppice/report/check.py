@@ -25,7 +25,8 @@ def describe_check(found: Mapping[str, Any]) -> Iterator[str]:
         yield from map(_dataset, found["datasets"])
         yield from found["notes"]
         sample, memory = found["sample"], found["memory"]
-        yield f"\nThe first prompt, as the model sees it:\n{sample['prompt']}[[ the sampled reply: only this is trained ]]"
+        yield "\nThe first prompt, as the model sees it:"
+        yield f"{sample['prompt']}[[ the sampled reply: only this is trained ]]"
         if sample["answer"] is not None:
             yield f"Its gold answer: {sample['answer']}"
         yield f"\nSteps: {found['steps']:,}"
@@ -43,6 +44,7 @@ def _dataset(rows: Mapping[str, Any]) -> str:
     tokens = rows["prompt_tokens"]
     among = "" if rows["rows_measured"] == rows["rows"] else f" (in {rows['rows_measured']:,} rows)"
     return (
-        f"{rows['name']} ({rows['role']}, env {rows['env']}): {rows['rows']:,} rows kept, {rows['dropped']:,} dropped. "
-        f"Prompt tokens{among}: median {tokens['p50']}, 90% {tokens['p90']}, 99% {tokens['p99']}, most {tokens['p100']}."
+        f"{rows['name']} ({rows['role']}, env {rows['env']}): {rows['rows']:,} rows kept, "
+        f"{rows['dropped']:,} dropped. Prompt tokens{among}: median {tokens['p50']}, 90% {tokens['p90']}, "
+        f"99% {tokens['p99']}, most {tokens['p100']}."
     )

@@ -41,10 +41,8 @@ def stopping(generation: GenerationConfig, chat: Chat) -> Stopping:
 
 
 def _notes(config: Config, model: LanguageModel) -> list[str]:
-    policy = config.policy
-    notes = [
-        f"{policy.model_name} on the {model.device.type.upper()}, in {str(model.dtype).removeprefix('torch.')}."
-    ]
+    policy, precision = config.policy, str(model.dtype).removeprefix("torch.")
+    notes = [f"{policy.model_name} on the {model.device.type.upper()}, in {precision}."]
     if "backend" in policy.generation.model_fields_set:
         notes.append(f"Coppice's own engine samples, in place of {policy.generation.backend}.")
     if isinstance(model, StockModel):

@@ -14,8 +14,8 @@ from coppice.models.loading import compute_dtype, count_parameters
 from coppice.objectives.policy_loss import uses_reference
 
 # A CPU's products are at full speed well below this, and larger passes only leave its caches.
-CPU_ACTIVATION_BYTES = 0.75e9
-CPU_FORWARD_TOKENS = 2048
+CPU_ACTIVATION_BYTES = 0.6e9
+CPU_FORWARD_TOKENS = 1536
 PASS_TOKENS = range(256, 32768)
 
 
@@ -60,5 +60,5 @@ def _activations_per_token(text: Any, checkpointing: bool) -> int:
     """Roughly how many numbers a training pass keeps for each token."""
     width, layers = text.hidden_size, text.num_hidden_layers
     inner = getattr(text, "intermediate_size", None)
-    layer = 8 * width + 4 * (inner if isinstance(inner, int) else 4 * width)
+    layer = 5 * width + 2 * (inner if isinstance(inner, int) else 4 * width)
     return layers * width + 2 * layer if checkpointing else layers * layer

@@ -34,7 +34,7 @@ class Learner:
         self.forward_budget = forward_budget
 
     @torch.no_grad()
-    def forward(self, sequences: Sequence[Targets], done: Callable[[int], None] = int) -> list[Tensor]:
+    def forward(self, sequences: Sequence[Targets], done: Callable[[int], object] = int) -> list[Tensor]:
         """Each sequence's logprobs. `done` hears how many sequences each pass finished."""
         results: dict[int, Tensor] = {}
         for indices, logprobs in self._passes(sequences, self.forward_budget):

@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.nn import Parameter
 
 from coppice.config import MegatronSchedule, OptimizerPlan, PolicyConfig, Stage
-from coppice.errors import InputError, RunError
+from coppice.errors import RunError
 
 
 @dataclass(frozen=True)
@@ -41,6 +41,15 @@ class Optimizer:
         self._parameters = decayed + spared
         groups = [{"params": decayed}, {"params": spared, "weight_decay": 0.0}]
         self._inner = getattr(torch.optim, self._plan.name)(groups, **self._plan.kwargs, fused=True)
+        self._allocate()
+
+    def _allocate(self) -> None:
+        """Make the state now, by an update of size 0, so that the first step needs what every step needs."""
+        for parameter in self._parameters:
+            parameter.grad = torch.zeros_like(parameter)
+        self._update(0.0)
+        for tensor in self.state_dict().tensors.values():
+            tensor.zero_()
 
     @property
     def lr(self) -> float:
@@ -62,11 +71,14 @@ class Optimizer:
         # A fused kernel divides each gradient by `grad_scale` as it reads it, so clipping costs no pass.
         excess = 0.0 if self._max_norm is None else (norm + 1e-6) / self._max_norm
         self._inner.grad_scale = torch.tensor(excess, dtype=torch.float32) if excess > 1 else None
+        self._update(self.lr)
+        return norm
+
+    def _update(self, rate: float) -> None:
         for group in self._inner.param_groups:
-            group["lr"] = self.lr
+            group["lr"] = rate
         self._inner.step()
         self._inner.zero_grad(set_to_none=True)
-        return norm
 
     def state_dict(self) -> OptimizerState:
         states = self._inner.state_dict()["state"]
@@ -100,15 +112,6 @@ def _global_norm(gradients: list[Tensor]) -> float:
     # Rows first, at no extra cost: on a CPU, one float32 sum over an embedding matrix is off by 0.1% or more.
     row_norms = [torch.linalg.vector_norm(gradient, dim=-1) for gradient in gradients]
     return torch.nn.utils.get_total_norm(row_norms).item()
-
-
-def check_optimizer(policy: PolicyConfig) -> None:
-    """Raise InputError for settings that would otherwise fail at the first update."""
-    try:
-        Optimizer([Parameter(torch.ones(1, 1))], policy, horizon=1).step()
-    except (TypeError, ValueError, RuntimeError) as error:
-        key = "policy.megatron_cfg.optimizer" if policy.megatron_cfg.enabled else "policy.optimizer"
-        raise InputError.at(key, f"torch refuses these settings: {error}") from error
 
 
 def learning_rate(plan: OptimizerPlan, step: int, horizon: int) -> float:

@@ -1,0 +1,90 @@
+"""Whole GRPO steps on a CPU, Coppice against TRL: python -m benchmarks.grpo gsm8k_train.jsonl
+
+The data is GSM8K's training set, one object a line with `question` and `answer`. Needs the `benchmark` extra
+and an idle machine. Exits 1 if Coppice misses a workload's target or takes more memory than TRL.
+"""
+
+import argparse
+import os
+import sys
+from dataclasses import replace
+
+from benchmarks import host
+from benchmarks.grpo import with_coppice, with_trl
+from benchmarks.grpo.with_trl import Settings
+from benchmarks.grpo.workloads import WORKLOADS, Job, Result, needed_operations
+
+# Continuous batching changes only how TRL samples, and the rest only how it trains, so one run tries both.
+CANDIDATES = [
+    Settings(1),
+    Settings(2, continuous_batching=True),
+    Settings(4),
+    Settings(8),
+    Settings(8, checkpointing=True),
+]
+
+
+def options() -> argparse.Namespace:
+    parser = argparse.ArgumentParser(prog="python -m benchmarks.grpo", description=__doc__)
+    parser.add_argument("data")
+    parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
+    parser.add_argument("--workloads", nargs="+", choices=WORKLOADS, default=list(WORKLOADS))
+    parser.add_argument("--prompts", type=int, default=4)
+    parser.add_argument("--samples", type=int, default=8)
+    parser.add_argument("--steps", type=int, default=2)
+    parser.add_argument("--short", action="store_true", help="for tuning: one step, and Coppice alone")
+    parser.add_argument("--search-once", action="store_true", help="keep the first workload's TRL settings")
+    return parser.parse_args()
+
+
+def best_settings(job: Job) -> Settings:
+    """TRL's fastest way to sample and its fastest way to train, on one step of one prompt."""
+    results = {}
+    for settings in (each for each in CANDIDATES if job.samples % each.micro_batch == 0):
+        try:
+            results[settings] = host.alone(with_trl.run, replace(job, prompts=1, steps=1), settings)
+            report(f"  trying TRL, {settings}", results[settings])
+        except Exception as error:  # such as running out of memory
+            print(f"  trying TRL, {settings}: failed with {error!r}", flush=True)
+    sampling = min(results, key=lambda each: results[each].sampling_ms)
+    training = min(results, key=lambda each: results[each].training_ms)
+    return replace(training, continuous_batching=sampling.continuous_batching)
+
+
+def report(name: str, result: Result) -> None:
+    print(
+        f"{name}: {result.ms_per_token:.1f} ms a token (sampling {result.sampling_ms:.1f}, the rest "
+        f"{result.training_ms:.1f}), {result.generated_tokens} tokens, {result.peak_gb:.2f} GB",
+        flush=True,
+    )
+
+
+def main() -> None:
+    os.environ |= {"CUDA_VISIBLE_DEVICES": "", "HF_HUB_DISABLE_PROGRESS_BARS": "1"}
+    chosen, peak = options(), host.alone(host.product_peak)
+    print(f"{host.alone(host.describe, 'trl')}; matrix products peak at {peak / 1e9:.0f} GFLOP/s", flush=True)
+    settings, missed = None, False
+    for name in chosen.workloads:
+        steps = 1 if chosen.short else chosen.steps
+        job = Job(chosen.model, chosen.data, name, chosen.prompts, chosen.samples, steps)
+        ours = host.alone(with_coppice.run, job)
+        report(f"{name}, Coppice", ours)
+        share = host.alone(needed_operations, job.model, ours) / ours.seconds / peak
+        print(f"{name}: {share:.0%} of the matrix-product peak", flush=True)
+        if chosen.short:
+            continue
+        if settings is None or not chosen.search_once:
+            settings = best_settings(job)
+        theirs = host.alone(with_trl.run, job, settings)
+        report(f"{name}, TRL, {settings}", theirs)
+        ratio, target = theirs.ms_per_token / ours.ms_per_token, WORKLOADS[name].target
+        memory = ours.peak_gb / theirs.peak_gb
+        print(
+            f"{name}: {ratio:.2f}x TRL's speed (target {target}x) in {memory:.0%} of its memory", flush=True
+        )
+        missed |= ratio < target or memory > 1
+    sys.exit(int(missed))
+
+
+if __name__ == "__main__":
+    main()

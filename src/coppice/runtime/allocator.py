@@ -1,0 +1,30 @@
+"""Keeps freed memory in the process while a run lasts.
+
+glibc hands large blocks back to the kernel at once. Each pass then pays a page fault for every 4 kB that it
+touches, which in a virtual machine can take longer than the pass's arithmetic.
+"""
+
+import ctypes
+import platform
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+# mallopt's parameters, from malloc.h, each with its value during a run and its default.
+_TRIM_THRESHOLD, _MMAP_MAX = -1, -4
+_SETTINGS = {_TRIM_THRESHOLD: (-1, 128 * 1024), _MMAP_MAX: (0, 65536)}
+
+
+@contextmanager
+def reusing_memory() -> Iterator[None]:
+    if platform.libc_ver()[0] != "glibc":
+        yield
+        return
+    libc = ctypes.CDLL(None)
+    for parameter, (value, _) in _SETTINGS.items():
+        libc.mallopt(parameter, value)
+    try:
+        yield
+    finally:
+        for parameter, (_, default) in _SETTINGS.items():
+            libc.mallopt(parameter, default)
+        libc.malloc_trim(0)
