@@ -19,7 +19,6 @@ CANDIDATES = [
     Settings(1),
     Settings(2, continuous_batching=True),
     Settings(4),
-    Settings(8),
     Settings(8, checkpointing=True),
 ]
 

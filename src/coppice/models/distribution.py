@@ -9,8 +9,8 @@ from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
 # The head makes this many logits at a time, and keeps this many chunks for the backward pass.
-CHUNK_LOGITS = 2**24
-CHUNKS_KEPT = 4
+CHUNK_LOGITS = 2**23
+CHUNKS_KEPT = 8
 # A nucleus is nearly always among this many tokens, and finding them is far cheaper than a sort.
 NUCLEUS_GUESS = 512
 
