@@ -1,8 +1,11 @@
-from functools import cache
+import sys
+from functools import cache, partial
 from pathlib import Path
 
 import pytest
 
+from coppice import cli
+from tests.runs import write_recipe
 from tests.tiny import save_tiny_model
 
 SHARED = Path(__file__).parents[2] / "shared" / "data"
@@ -25,3 +28,35 @@ def tiny_model(tmp_path_factory):
 def tiny_folder(tmp_path_factory):
     """Family name -> the folder of its tiny model."""
     return cache(lambda family: save_tiny_model(tmp_path_factory.mktemp(family), family))
+
+
+@pytest.fixture
+def workdir(tmp_path, monkeypatch):
+    """An empty working directory."""
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(sys, "path", list(sys.path))
+    return tmp_path
+
+
+@pytest.fixture
+def recipe(workdir, tiny_model):
+    """Writes `tests.runs.write_recipe`'s small run, with changes to its sections."""
+    return partial(write_recipe, tiny_model)
+
+
+@pytest.fixture
+def no_weights(monkeypatch):
+    """Call it to make loading a model fail the test."""
+    return lambda: monkeypatch.setattr("coppice.runtime.local.load_model", lambda *_: pytest.fail("loaded"))
+
+
+@pytest.fixture
+def command(capsys):
+    """Runs the command line in this process: its exit status, stdout and stderr."""
+
+    def command(*arguments):
+        with pytest.raises(SystemExit) as stopped:
+            cli.main([str(argument) for argument in arguments])
+        return stopped.value.code, *capsys.readouterr()
+
+    return command

@@ -14,12 +14,12 @@ from benchmarks.grpo import with_coppice, with_trl
 from benchmarks.grpo.with_trl import Settings
 from benchmarks.grpo.workloads import WORKLOADS, Job, Result, needed_operations
 
-# Continuous batching changes only how TRL samples, and the rest only how it trains, so one run tries both.
 CANDIDATES = [
     Settings(1),
-    Settings(2, continuous_batching=True),
+    Settings(2),
     Settings(4),
     Settings(8, checkpointing=True),
+    Settings(1, continuous_batching=True),
 ]
 
 
@@ -32,7 +32,9 @@ def options() -> argparse.Namespace:
     parser.add_argument("--samples", type=int, default=8)
     parser.add_argument("--steps", type=int, default=2)
     parser.add_argument("--short", action="store_true", help="for tuning: one step, and Coppice alone")
-    parser.add_argument("--search-once", action="store_true", help="keep the first workload's TRL settings")
+    parser.add_argument(
+        "--trl-micro-batch", type=int, help="the winner of an earlier search, to skip this one"
+    )
     return parser.parse_args()
 
 
@@ -46,7 +48,9 @@ def best_settings(job: Job) -> Settings:
         except Exception as error:  # such as running out of memory
             print(f"  trying TRL, {settings}: failed with {error!r}", flush=True)
     sampling = min(results, key=lambda each: results[each].sampling_ms)
-    training = min(results, key=lambda each: results[each].training_ms)
+    # Continuous batching draws other replies, so its training time is not for the same work.
+    alike = [each for each in results if not each.continuous_batching]
+    training = min(alike, key=lambda each: results[each].training_ms)
     return replace(training, continuous_batching=sampling.continuous_batching)
 
 
@@ -62,7 +66,7 @@ def main() -> None:
     os.environ |= {"CUDA_VISIBLE_DEVICES": "", "HF_HUB_DISABLE_PROGRESS_BARS": "1"}
     chosen, peak = options(), host.alone(host.product_peak)
     print(f"{host.alone(host.describe, 'trl')}; matrix products peak at {peak / 1e9:.0f} GFLOP/s", flush=True)
-    settings, missed = None, False
+    missed = False
     for name in chosen.workloads:
         steps = 1 if chosen.short else chosen.steps
         job = Job(chosen.model, chosen.data, name, chosen.prompts, chosen.samples, steps)
@@ -72,8 +76,7 @@ def main() -> None:
         print(f"{name}: {share:.0%} of the matrix-product peak", flush=True)
         if chosen.short:
             continue
-        if settings is None or not chosen.search_once:
-            settings = best_settings(job)
+        settings = Settings(chosen.trl_micro_batch) if chosen.trl_micro_batch else best_settings(job)
         theirs = host.alone(with_trl.run, job, settings)
         report(f"{name}, TRL, {settings}", theirs)
         ratio, target = theirs.ms_per_token / ours.ms_per_token, WORKLOADS[name].target

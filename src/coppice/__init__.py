@@ -2,12 +2,12 @@
 
 from typing import TYPE_CHECKING, Any
 
-from coppice.errors import InputError, RunError
+from coppice.errors import InputError, Interrupted, RunError
 
 if TYPE_CHECKING:
-    from coppice.api import check, run
+    from coppice.api import check, evaluate, export, run
 
-__all__ = ["InputError", "RunError", "check", "run"]
+__all__ = ["InputError", "Interrupted", "RunError", "check", "evaluate", "export", "run"]
 
 
 def __getattr__(name: str) -> Any:

@@ -1,17 +1,22 @@
 """What the commands do, as functions. Heavy libraries are imported only once the recipe has passed."""
 
-from collections.abc import Sequence
-from dataclasses import asdict
+import time
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from coppice.config import Recipe, load_recipe
 from coppice.config.env import FROM_PYTHON
+from coppice.config.recipe import speaking_of
 from coppice.errors import InputError
 
 if TYPE_CHECKING:
+    from coppice.algorithms.evaluation import EvalResult
     from coppice.algorithms.rl import RunResult
     from coppice.algorithms.setup import Setup
+    from coppice.report import Console
 
 PYTHON_ENV = "python"
 
@@ -24,8 +29,9 @@ def run(
     validation: Any = None,
     reward: Any = None,
     overrides: Sequence[str] = (),
+    launched: float | None = None,
 ) -> "RunResult":
-    """Train. Raises `InputError`, before any weights load, if the recipe or the data is bad.
+    """Train, or continue from the last checkpoint. Bad input raises `InputError` before weights load.
 
     Args:
         recipe: A YAML file, or the name of a bundled recipe.
@@ -35,20 +41,49 @@ def run(
         reward: A function, or a list of functions and `(function, weight)` pairs. It scores every dataset
             that has no `env_name` of its own.
         overrides: As on the command line, such as `"grpo.max_num_steps=100"`.
+        launched: The `time.time()` that `checkpoint_must_save_by` counts from; by default, that of this call.
     """
-    loaded = _load(recipe, model, reward, overrides)
-    setup = _prepare(loaded, train, validation, reward)
+    launched = time.time() if launched is None else launched
+    request = _Request(recipe, model, train, validation, reward, overrides)
+    loaded = request.load(training=True)
+    if loaded.algorithm == "eval":
+        raise InputError.at("eval", f"{recipe} trains nothing. To score a model, use coppice eval.")
+    with request.started(loaded, training=True) as (setup, console):
+        from coppice.algorithms import evaluation, rl
 
-    from coppice.algorithms import rl
-    from coppice.report import Console
-    from coppice.report.check import describe_ignored
+        result = rl.train(setup, console, launched)
+        if loaded.config.eval and result.complete:
+            policy = loaded.config.policy.model_copy(update={"model_name": str(result.model_path)})
+            trained = replace(loaded, config=loaded.config.model_copy(update={"policy": policy}))
+            evaluation.evaluate(replace(setup, recipe=trained), console)
+        return result
 
-    with Console() as console:
-        if loaded.ignored:
-            console.note(describe_ignored(loaded.ignored))
-        for note in setup.data.notes:
-            console.note(note)
-        return rl.train(setup, console)
+
+def evaluate(
+    recipe: str | Path = "eval",
+    *,
+    model: str | Path | None = None,
+    train: Any = None,
+    validation: Any = None,
+    reward: Any = None,
+    overrides: Sequence[str] = (),
+) -> "EvalResult":
+    """Score a model on an evaluation recipe's data, or on a training recipe's validation sets.
+
+    The arguments are those of `run`. Raises `RunError` if the score is below `eval.min_score`.
+    """
+    request = _Request(recipe, model, train, validation, reward, overrides)
+    with request.started(request.load(training=False), training=False) as (setup, console):
+        from coppice.algorithms import evaluation
+
+        return evaluation.evaluate(setup, console)
+
+
+def export(checkpoint: str | Path, out: str | Path) -> Path:
+    """Write the model of a step, or of a `checkpoint_dir`'s best, to `out`. Returns the step's folder."""
+    from coppice.checkpoints import export
+
+    return export.export(Path(checkpoint).expanduser(), Path(out).expanduser()).path
 
 
 def check(
@@ -61,37 +96,63 @@ def check(
     overrides: Sequence[str] = (),
     config_only: bool = False,
 ) -> dict[str, Any]:
-    """What `run` would do with these arguments, or all that is wrong with them. Loads no weights.
+    """What `run` or `evaluate` would do with these arguments, or all that is wrong. Loads no weights.
 
     With `config_only`, reads nothing but the recipe.
     """
+    request = _Request(recipe, model, train, validation, reward, overrides)
     found: dict[str, Any] = {"ok": True, "errors": [], "ignored": [], "config": None, "resources": None}
     try:
-        loaded = _load(recipe, model, reward, overrides)
-        devices = loaded.config.cluster.model_dump()
-        resources = {"train": devices, "generation": devices, "reward_model": dict.fromkeys(devices, 0)}
+        loaded = request.load(training=True)
+        training, devices = loaded.algorithm != "eval", loaded.config.cluster.model_dump()
+        idle = dict.fromkeys(devices, 0)
+        resources = {"train": devices if training else idle, "generation": devices, "reward_model": idle}
         found |= {"ignored": loaded.ignored, "config": loaded.resolved, "resources": resources}
         if not config_only:
             from coppice.algorithms.inspection import inspect
 
-            found |= inspect(_prepare(loaded, train, validation, reward))
+            found |= inspect(request.prepare(loaded, training), training)
     except InputError as error:
         found |= {"ok": False, "errors": [asdict(problem) for problem in error.problems]}
     return found
 
 
-def _load(recipe: str | Path, model: str | Path | None, reward: Any, overrides: Sequence[str]) -> Recipe:
-    if isinstance(overrides, str):
-        raise InputError.at("overrides", 'should be a list, such as ["grpo.max_num_steps=100"].')
-    patch: dict[str, Any] = {}
-    if model is not None:
-        patch["policy"] = {"model_name": str(model)}
-    if reward is not None:
-        patch |= {"data": {"default": {"env_name": PYTHON_ENV}}, "env": {PYTHON_ENV: {"reward": FROM_PYTHON}}}
-    return load_recipe(recipe, overrides, patch)
+@dataclass(frozen=True)
+class _Request:
+    recipe: str | Path
+    model: str | Path | None
+    train: Any
+    validation: Any
+    reward: Any
+    overrides: Sequence[str]
 
+    def load(self, training: bool) -> Recipe:
+        if isinstance(self.overrides, str):
+            raise InputError.at("overrides", 'should be a list, such as ["grpo.max_num_steps=100"].')
+        patch: dict[str, Any] = {}
+        if self.model is not None:
+            patch["policy"] = {"model_name": str(self.model)}
+        if self.reward is not None:
+            patch["data"] = {"default": {"env_name": PYTHON_ENV}}
+            patch["env"] = {PYTHON_ENV: {"reward": FROM_PYTHON}}
+        return load_recipe(self.recipe, self.overrides, patch, training)
 
-def _prepare(recipe: Recipe, train: Any, validation: Any, reward: Any) -> "Setup":
-    from coppice.algorithms.setup import prepare
+    def prepare(self, recipe: Recipe, training: bool) -> "Setup":
+        from coppice.algorithms.setup import prepare
 
-    return prepare(recipe, train, validation, {} if reward is None else {PYTHON_ENV: reward})
+        rewards = {} if self.reward is None else {PYTHON_ENV: self.reward}
+        with speaking_of(recipe.algorithm):
+            return prepare(recipe, self.train, self.validation, rewards, training)
+
+    @contextmanager
+    def started(self, recipe: Recipe, training: bool) -> Iterator[tuple["Setup", "Console"]]:
+        from coppice.report import Console
+        from coppice.report.findings import describe_ignored
+
+        setup = self.prepare(recipe, training)
+        with Console() as console, speaking_of(recipe.algorithm):
+            if recipe.ignored:
+                console.note(describe_ignored(recipe.ignored))
+            for note in setup.data.notes:
+                console.note(note)
+            yield setup, console

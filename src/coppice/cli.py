@@ -3,6 +3,7 @@
 import json
 import sys
 from collections.abc import Sequence
+from pathlib import Path
 from typing import Annotated, NoReturn
 
 import typer
@@ -18,7 +19,7 @@ app = typer.Typer(
 )
 
 RecipeName = Annotated[
-    str, typer.Argument(metavar="RECIPE", help="A YAML file, or a bundled recipe: quickstart or grpo.")
+    str, typer.Argument(metavar="RECIPE", help="A YAML file, or a bundled recipe: quickstart, grpo or eval.")
 ]
 Overrides = Annotated[
     list[str] | None, typer.Argument(metavar="[KEY=VALUE]...", help="Changes to it: grpo.max_num_steps=100")
@@ -27,10 +28,36 @@ Overrides = Annotated[
 
 @app.command()
 def run(recipe: RecipeName, overrides: Overrides = None) -> None:
-    """Train. The recipe's top-level section picks the algorithm."""
+    """Train, or continue from the last checkpoint. The recipe's top-level section picks the algorithm."""
+    import psutil
+
     from coppice import api
 
-    api.run(recipe, overrides=overrides or ())
+    try:
+        api.run(recipe, overrides=overrides or (), launched=psutil.Process().create_time())
+    except KeyboardInterrupt as interruption:  # typer would drop its message
+        raise RunError(str(interruption) or "interrupted.") from None
+
+
+@app.command("eval")
+def evaluate(recipe: RecipeName, overrides: Overrides = None) -> None:
+    """Score a model on an evaluation recipe's data, or on a training recipe's validation sets."""
+    from coppice import api
+
+    api.evaluate(recipe, overrides=overrides or ())
+
+
+@app.command()
+def export(
+    checkpoint: Annotated[
+        Path, typer.Argument(help="A step's folder, or a checkpoint_dir for its best step.")
+    ],
+    out: Annotated[Path, typer.Argument(help="A new folder.")],
+) -> None:
+    """Write a checkpoint's model, tokenizer and card for plain transformers, and check its logprobs."""
+    from coppice import api
+
+    print(f"Exported {api.export(checkpoint, out)} to {out}. Its logprobs equal the trained model's.")
 
 
 @app.command()
@@ -50,8 +77,8 @@ def check(
     if not found["ok"]:
         raise InputError(Problem(**problem) for problem in found["errors"])
 
-    from coppice.report.check import describe_check
     from coppice.report.console import printable
+    from coppice.report.findings import describe_check
 
     print(printable("\n".join(describe_check(found))))
 

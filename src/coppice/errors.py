@@ -33,3 +33,7 @@ class InputError(Exception):
 
 class RunError(Exception):
     """A run that cannot go on without training on something wrong. Exit status 1."""
+
+
+class Interrupted(KeyboardInterrupt):
+    """Ctrl-C or SIGTERM stopped a run. The message says what was saved. Exit status 1."""

@@ -15,10 +15,13 @@ CONFIGS = ROOT / "examples" / "configs"
 
 
 @pytest.mark.parametrize(
-    "path", [*CONFIGS.glob("*.yaml"), *BUNDLED.glob("*.yaml")], ids=lambda path: path.name
+    "path",
+    [*CONFIGS.glob("*.yaml"), *CONFIGS.glob("evals/*.yaml"), *BUNDLED.glob("*.yaml")],
+    ids=lambda path: path.name,
 )
 def test_a_shipped_recipe_loads_and_its_prompt_takes_a_question(path):
-    for entry in load_recipe(path).config.data.train_entries:
+    data = load_recipe(path).config.data
+    for entry in data.train_entries + data.validation_entries:
         if entry.prompt_file:
             assert "QUESTION" in (ROOT / entry.prompt_file).read_text().format("QUESTION")
 
@@ -33,18 +36,17 @@ def test_the_acereason_recipe_needs_only_its_devices_turned_off(problems):
     assert "\\boxed{}" in (ROOT / config.data.train_entries[0].prompt_file).read_text().format("")
 
 
-@pytest.mark.parametrize("script", ["run_grpo.py", "run_grpo_math.py"])
-@pytest.mark.parametrize(
-    ("arguments", "recipe"), [(["--config", "a.yaml"], "a.yaml"), ([], str(CONFIGS / "grpo_math_1B.yaml"))]
-)
-def test_a_script_passes_its_arguments_to_the_command(monkeypatch, script, arguments, recipe):
+@pytest.mark.parametrize("script", ["run_grpo.py", "run_grpo_math.py", "run_eval.py"])
+@pytest.mark.parametrize("arguments", [["--config", "a.yaml"], []])
+def test_a_script_passes_its_arguments_to_the_command(monkeypatch, script, arguments):
+    command, default = ("eval", "eval") if "eval" in script else ("run", str(CONFIGS / "grpo_math_1B.yaml"))
     monkeypatch.setattr(coppice, "cli", SimpleNamespace(main=lambda argv: argv), raising=False)
     monkeypatch.setattr(sys, "argv", [script, "a=1", *arguments, "~b"])
     monkeypatch.syspath_prepend(ROOT / "examples")
     with pytest.raises(SystemExit) as stopped:
         runpy.run_path(str(ROOT / "examples" / script), run_name="__main__")
     sys.modules.pop("run_grpo", None)
-    assert stopped.value.code == ["run", recipe, "a=1", "~b"]
+    assert stopped.value.code == [command, "a.yaml" if arguments else default, "a=1", "~b"]
 
 
 def test_the_key_reference_is_current():

@@ -30,6 +30,7 @@ CONVERSATIONS = {
     "open_assistant": {
         "prompt": {"role": "prompter", "text": "Q", "replies": [{"role": "assistant", "text": "A"}]}
     },
+    **{name: {"Question": "Q", "Answer": "A"} for name in ("math", "math500")},
     **dict.fromkeys(["gsm8k", "GSM8K"], GSM8K),
     **dict.fromkeys(["DAPOMath17K", "DAPOMathAIME2024"], DAPO),
     **dict.fromkeys(["DeepScaler", "AceReason-Math", "AIME2024", "AIME2026", "OpenR1-Math-220k"], PROBLEM),
@@ -52,7 +53,9 @@ PAIRS = {
 
 
 def test_every_named_dataset_is_covered_here():
-    assert {*CONVERSATIONS, *PAIRS, "word_problems"} == set(DATASETS)
+    """Those of multiple choice are read in the tests of evaluation."""
+    others = {name for name, spec in DATASETS.items() if not spec.multiple_choice}
+    assert {*CONVERSATIONS, *PAIRS, "word_problems"} == others
 
 
 @pytest.mark.parametrize("name", CONVERSATIONS)

@@ -38,7 +38,6 @@ def test_without_a_terminal_a_run_is_plain_lines_on_stderr(capsys):
         console.warn("one\ntwo")
         console.finish(0.05, 0.5, "out/model", "logs/exp_001")
     out, err = capsys.readouterr()
-    assert out == ""
     assert err.splitlines() == [
         "step  8/20  reward 0.250  length 61  KL 0.0012  sampler error 1.0000  "
         "10.0s (sample 4.0, train 5.5)  2m00s left",
@@ -46,6 +45,8 @@ def test_without_a_terminal_a_run_is_plain_lines_on_stderr(capsys):
         "validation at step 9  accuracy 0.500  pass@k 0.500  length 2  unscored 1  (easy 1.000, hard 0.000)",
         "warning: one",
         "  two",
+    ]
+    assert out.splitlines() == [
         "Held-out accuracy: 0.050 before, 0.500 after (+0.450)",
         "Model: out/model",
         "Logs:  logs/exp_001",
@@ -66,7 +67,7 @@ def test_without_a_terminal_a_long_phase_is_not_silent(capsys, monkeypatch):
 def test_the_end_claims_only_what_was_measured(capsys):
     Console().finish(None, None, None, "logs")
     Console().finish(None, 0.5, None, "logs")
-    assert capsys.readouterr().err == "Logs:  logs\nHeld-out accuracy: 0.500 after\nLogs:  logs\n"
+    assert capsys.readouterr().out == "Logs:  logs\nHeld-out accuracy: 0.500 after\nLogs:  logs\n"
 
 
 def test_samples_come_from_different_prompts_and_long_ones_keep_both_ends(capsys):

@@ -1,15 +1,14 @@
-import json
 import math
 
 import pytest
 import torch
-from safetensors.torch import load, save
+from safetensors.torch import load_file, save_file
 from torch.nn import Parameter
 from torch.optim import lr_scheduler
 
 from coppice.config import PolicyConfig
 from coppice.errors import RunError
-from coppice.train.optimizer import Optimizer, OptimizerState
+from coppice.train.optimizer import Optimizer
 
 FUSED_ADAM = "transformer_engine.pytorch.optimizers.fused_adam.FusedAdam"
 OPTIMIZERS = [
@@ -39,6 +38,10 @@ def scheduler(stages, milestones):
     return [*items, {"milestones": milestones}] if milestones else items
 
 
+def optimizer_of(parameters, *arguments):
+    return Optimizer({f"p{index}": each for index, each in enumerate(parameters)}, *arguments)
+
+
 def weights():
     rng = torch.Generator().manual_seed(0)
     return [Parameter(torch.randn(shape, generator=rng)) for shape in [(7,), (5, 9)]]
@@ -59,7 +62,7 @@ def train(optimizer, parameters, steps):
 
 
 def rates(settings, steps, horizon=100):
-    optimizer = Optimizer(weights(), settings, horizon)
+    optimizer = optimizer_of(weights(), settings, horizon)
     seen = []
     for _ in range(steps):
         seen.append(optimizer.lr)
@@ -71,7 +74,7 @@ def rates(settings, steps, horizon=100):
 @pytest.mark.parametrize(("name", "kind", "kwargs"), OPTIMIZERS)
 def test_updates_equal_torchs_own_clipping_optimizer_and_schedule(name, kind, kwargs, max_norm):
     ours, theirs = weights(), weights()
-    optimizer = Optimizer(
+    optimizer = optimizer_of(
         ours, policy(name, kwargs, max_grad_norm=max_norm, scheduler=scheduler([WARM_UP], [])), 9
     )
     plain = kind(theirs, lr=0.1, weight_decay=0.2, **kwargs)
@@ -134,14 +137,14 @@ def test_megatrons_schedule_warms_up_and_decays_by_default_to_the_horizon(keys, 
 
 def test_megatrons_optimizer_decays_matrices_but_not_vectors():
     vector, matrix = parameters = weights()
-    Optimizer(parameters, megatron(lr_warmup_iters=0), 1).step()
+    optimizer_of(parameters, megatron(lr_warmup_iters=0), 1).step()
     torch.testing.assert_close([vector, matrix], [weights()[0], weights()[1] * (1 - 0.5 * 0.01)])
 
 
 def test_an_empty_batch_steps_as_a_zero_gradient_does():
     empty, zeroed = weights(), weights()
     for parameters in (empty, zeroed):
-        optimizer = Optimizer(parameters, policy(), 2)
+        optimizer = optimizer_of(parameters, policy(), 2)
         train(optimizer, parameters, [0])
         for parameter in zeroed:
             parameter.grad = torch.zeros_like(parameter)
@@ -152,27 +155,27 @@ def test_an_empty_batch_steps_as_a_zero_gradient_does():
 def test_the_norm_of_a_large_gradient_keeps_its_precision():
     scalar, matrix = Parameter(torch.tensor(0.0)), Parameter(torch.zeros(4096, 512))
     matrix.grad = torch.full_like(matrix, 0.1)
-    norm = Optimizer([scalar, matrix], policy("torch.optim.SGD"), 1).step()
+    norm = optimizer_of([scalar, matrix], policy("torch.optim.SGD"), 1).step()
     assert norm == pytest.approx(0.1 * math.sqrt(matrix.numel()), rel=1e-5)
 
 
 def test_frozen_parameters_do_not_decay():
     frozen, trained = weights()
-    Optimizer([frozen.requires_grad_(False), trained], policy(), 1).step()
+    optimizer_of([frozen.requires_grad_(False), trained], policy(), 1).step()
     assert torch.equal(frozen, weights()[0])
 
 
 def test_a_transposed_gradient_updates_the_right_weights():
     matrix, gradient = weights()[1], torch.arange(45.0).view(9, 5).T
     matrix.grad = gradient
-    Optimizer([matrix], policy("torch.optim.SGD", {"weight_decay": 0}, max_grad_norm=None), 1).step()
+    optimizer_of([matrix], policy("torch.optim.SGD", {"weight_decay": 0}, max_grad_norm=None), 1).step()
     torch.testing.assert_close(matrix, weights()[1] - 0.1 * gradient)
 
 
 @pytest.mark.parametrize("value", [math.nan, math.inf])
 def test_a_gradient_that_is_not_finite_stops_the_run_before_any_weight_changes(value):
     parameters = weights()
-    optimizer = Optimizer(parameters, policy(max_grad_norm=None), 1)
+    optimizer = optimizer_of(parameters, policy(max_grad_norm=None), 1)
     set_gradients(parameters, 0)
     parameters[1].grad[2, 2] = value
     with pytest.raises(RunError, match="gradient's norm"):
@@ -182,13 +185,13 @@ def test_a_gradient_that_is_not_finite_stops_the_run_before_any_weight_changes(v
 
 def test_tiny_updates_add_up_because_the_weights_must_be_float32():
     norm = Parameter(torch.ones(4))
-    optimizer = Optimizer([norm], policy(kwargs={"lr": 1e-6, "weight_decay": 0}, scheduler=None), 50)
+    optimizer = optimizer_of([norm], policy(kwargs={"lr": 1e-6, "weight_decay": 0}, scheduler=None), 50)
     for _ in range(50):
         norm.grad = torch.ones(4)
         optimizer.step()
     assert (1 - norm).tolist() == pytest.approx([50e-6] * 4, rel=0.05)
     with pytest.raises(ValueError, match="float32"):
-        Optimizer([Parameter(norm.bfloat16())], policy(), 50)
+        optimizer_of([Parameter(norm.bfloat16())], policy(), 50)
 
 
 @pytest.mark.parametrize(
@@ -196,21 +199,25 @@ def test_tiny_updates_add_up_because_the_weights_must_be_float32():
     [policy(name, kwargs, scheduler=scheduler([WARM_UP, COSINE], [2])) for name, _, kwargs in OPTIMIZERS]
     + [megatron(lr_warmup_iters=1, lr_decay_style="cosine", lr_decay_iters=None)],
 )
-def test_resuming_at_any_step_gives_the_bits_of_an_unbroken_run(settings):
+def test_resuming_at_any_step_gives_the_bits_of_an_unbroken_run(settings, tmp_path):
     unbroken = weights()
-    train(Optimizer(unbroken, settings, 5), unbroken, range(5))
+    train(optimizer_of(unbroken, settings, 5), unbroken, range(5))
     for stop in range(5):
         parameters = weights()
-        first, second = Optimizer(parameters, settings, 5), Optimizer(parameters, settings, 5)
+        first, second = optimizer_of(parameters, settings, 5), optimizer_of(parameters, settings, 5, stop)
         train(first, parameters, range(stop))
-        state = first.state_dict()
-        second.load_state_dict(OptimizerState(load(save(state.tensors)), json.loads(json.dumps(state.ticks))))
+        first.save(tmp_path / "whole")
+        saved = sorted(load_file(tmp_path / "whole").items())
+        for writer in range(2):  # as two ranks would have written it
+            save_file(dict(saved[writer::2]), tmp_path / f"part-{writer}")
+        second.load([tmp_path / "part-0", tmp_path / "part-1"])
         train(second, parameters, range(stop, 5))
         torch.testing.assert_close(parameters, unbroken, rtol=0, atol=0)
 
 
-def test_the_state_of_another_model_is_refused():
-    optimizer = Optimizer(weights(), policy(), 1)
-    optimizer.step()
+def test_the_state_of_another_model_is_refused(tmp_path):
+    optimizer_of(weights(), policy(), 1).save(tmp_path / "state")
+    with pytest.raises(RunError, match="lacks p2"):
+        optimizer_of(weights() + weights(), policy(), 1).load([tmp_path / "state"])
     with pytest.raises(RunError, match="does not fit"):
-        Optimizer(weights()[::-1], policy(), 1).load_state_dict(optimizer.state_dict())
+        optimizer_of(weights()[::-1], policy(), 1).load([tmp_path / "state"])

@@ -4,7 +4,9 @@ from typing import Any
 
 import numpy as np
 
-from coppice.algorithms.setup import Setup
+from coppice.algorithms.resume import find_resume, identity
+from coppice.algorithms.setup import Setup, schedule
+from coppice.checkpoints.directory import Directory
 from coppice.data import PromptSet
 from coppice.models.loading import pick_device
 from coppice.runtime.memory import plan_memory
@@ -13,13 +15,14 @@ from coppice.runtime.memory import plan_memory
 MEASURED_ROWS = 2000
 
 
-def inspect(setup: Setup) -> dict[str, Any]:
-    memory = plan_memory(setup.recipe.config, setup.model_config, pick_device())
-    prompt = setup.data.train[0][0]
+def inspect(setup: Setup, training: bool) -> dict[str, Any]:
+    memory = plan_memory(setup.recipe.config, setup.model_config, pick_device(), training)
+    sets = setup.data.train + setup.data.validation
+    prompt = sets[0][0]
     return {
-        "steps": setup.steps,
-        "datasets": [_describe(rows) for rows in setup.data.train + setup.data.validation],
-        "notes": setup.data.notes,
+        "steps": schedule(setup)[1] if training else 0,
+        "datasets": [_describe(rows) for rows in sets],
+        "notes": setup.data.notes + (_resume_notes(setup) if training else []),
         "sample": {"prompt": setup.chat.tokenizer.decode(prompt.tokens), "answer": prompt.answer},
         "memory": {
             "parameters": memory.parameters,
@@ -29,6 +32,15 @@ def inspect(setup: Setup) -> dict[str, Any]:
             "device_gb": memory.device_bytes / 1e9,
         },
     }
+
+
+def _resume_notes(setup: Setup) -> list[str]:
+    settings = setup.recipe.config.checkpointing
+    if not (settings.enabled and Directory(settings.checkpoint_dir).steps()):
+        return []
+    checkpoint, damaged = find_resume(setup, identity(setup))
+    notes = [f"{path} is damaged: {fault}." for path, fault in damaged.items()]
+    return notes + ([f"The run would continue from {checkpoint.path}."] if checkpoint else [])
 
 
 def _describe(rows: PromptSet) -> dict[str, Any]:

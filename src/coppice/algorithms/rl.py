@@ -2,13 +2,16 @@
 
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
-from coppice.algorithms.setup import Setup
+from coppice.algorithms.journal import Journal
+from coppice.algorithms.setup import Setup, schedule
 from coppice.algorithms.update import update_policy
+from coppice.data import PromptStream
 from coppice.errors import RunError
-from coppice.models.saving import save_model
 from coppice.objectives.advantages import group_advantages, shaped_reward
-from coppice.report import Console, Diagnoses, RunFolder, Stopwatch, rollout_metrics, validation_metrics
+from coppice.report import Console, Diagnoses, Stopwatch, rollout_metrics, validation_metrics
+from coppice.report.checks import judge
 from coppice.rollout.collector import Collector
 from coppice.runtime.allocator import reusing_memory
 from coppice.runtime.local import LocalRuntime
@@ -22,22 +25,63 @@ RECENCY = 0.3
 
 @dataclass(frozen=True)
 class RunResult:
-    metrics: list[dict[str, float]]  # as in metrics.jsonl
+    metrics: list[dict[str, Any]]  # as in metrics.jsonl
     log_dir: Path
-    model_path: Path | None  # None when checkpointing is off
+    model_path: Path | None  # the last checkpoint; None when checkpointing is off
+    complete: bool  # False when `checkpoint_must_save_by` ended it early
 
 
-def train(setup: Setup, console: Console) -> RunResult:
-    folder = RunFolder.create(setup.recipe.config.logger.log_dir, setup.recipe.resolved)
-    with setup.environments, reusing_memory():
-        return _Run(setup, folder, console).train()
+def train(setup: Setup, console: Console, launched: float) -> RunResult:
+    stream, steps = schedule(setup)
+    with Journal(setup, steps, console, launched) as journal:
+        if journal.step < steps:
+            with setup.environments, reusing_memory():
+                run = _Run(setup, stream, steps, journal, console)
+                journal.keep(run.runtime, run.loop)
+    result = RunResult(
+        journal.folder.metrics(), journal.folder.path, journal.model_path, journal.step >= steps
+    )
+    if not journal.state["trained"]:
+        raise RunError(
+            "nothing was trained: every reply was unscored, or cut off under grpo.overlong_filtering. "
+            f"See `failure` and `stop_reason` in {result.log_dir / 'rollouts.jsonl'}."
+        )
+    _conclude(setup, result, console)
+    return result
+
+
+def _conclude(setup: Setup, result: RunResult, console: Console) -> None:
+    if not any(metrics.get("train/groups_with_signal", 1) for metrics in result.metrics if metrics["step"]):
+        console.warn("No group had signal at any step, so the reward has taught the model nothing.")
+    first, last = (result.metrics[0], result.metrics[-1]) if result.metrics else ({}, {})
+    before = first.get("validation/accuracy") if first.get("step") == 0 else None
+    console.finish(before, last.get("validation/accuracy"), result.model_path, result.log_dir)
+    if not result.complete:
+        console.result(
+            "Stopped in time for checkpointing.checkpoint_must_save_by. The same command continues."
+        )
+        return
+    verdicts = [judge(check, result.metrics) for check in setup.recipe.config.checks]
+    console.result(*(f"{'Passed' if passed else 'FAILED'}: {line}" for passed, line in verdicts))
+    if missed := [line for passed, line in verdicts if not passed]:
+        raise RunError("\n".join([f"the run missed {len(missed)} of its {len(verdicts)} checks:", *missed]))
 
 
 class _Run:
-    def __init__(self, setup: Setup, folder: RunFolder, console: Console) -> None:
-        self.setup, self.folder, self.console = setup, folder, console
+    def __init__(
+        self, setup: Setup, stream: PromptStream, steps: int, journal: Journal, console: Console
+    ) -> None:
+        self.stream, self.steps, self.journal, self.console = stream, steps, journal, console
         self.config = config = setup.recipe.config
-        self.runtime = LocalRuntime(config, setup.model_config, setup.chat, setup.steps)
+        saved = journal.state
+        if saved:
+            stream.load_state_dict(saved["stream"])
+        self.recent_rewards: dict[str, float] = dict(saved.get("recent_rewards", {}))
+        self.unscored_steps: int = saved.get("unscored_steps", 0)
+        self.trained: bool = saved.get("trained", False)
+        self.held_out = setup.data.validation_prompts(config.grpo.max_val_samples, config.grpo.seed)
+        self.diagnoses = Diagnoses()
+        self.runtime = LocalRuntime(config, setup.model_config, setup.chat, steps, journal.resumed)
         self.collector = Collector(
             self.runtime.generator,
             setup.environments,
@@ -46,39 +90,45 @@ class _Run:
             config.grpo.seed,
             console,
         )
-        self.held_out = setup.data.validation_prompts(config.grpo.max_val_samples, config.grpo.seed)
-        self.diagnoses = Diagnoses()
-        self.recent_rewards: dict[str, float] = {}
-        self.history: list[dict[str, float]] = []
-        self.unscored_steps = 0
         for note in self.runtime.notes:
             console.note(note)
 
-    def train(self) -> RunResult:
-        self.console.begin(self.setup.steps)
-        if self._validates_at(0):
-            self._record(0, self._validate(0))
-        for step in range(1, self.setup.steps + 1):
+    def loop(self) -> None:
+        if not self.journal.resumed and self._validates_at(0):
+            self.journal.record(0, self._validate(0), self._state())
+        for step in self.journal.steps():
             clock = Stopwatch()
             with clock.time("total_step_time"):
                 metrics = self._step(step, clock)
                 if self._validates_at(step):
                     metrics |= self._validate(step)
-            self._record(step, metrics | clock.metrics("train"))
-        return self._finish()
+            self.journal.record(step, metrics | clock.metrics("train"), self._state())
+
+    def _state(self) -> dict[str, Any]:
+        """No random state is needed: every draw is seeded by the run's seed and its place in the run."""
+        return {
+            "stream": self.stream.state_dict(),
+            "recent_rewards": dict(self.recent_rewards),
+            "unscored_steps": self.unscored_steps,
+            "trained": self.trained,
+        }
 
     def _step(self, step: int, clock: Stopwatch) -> dict[str, float]:
         grpo = self.config.grpo
         with clock.time("data_processing"):
-            prompts = self.setup.stream.take(step, self.recent_rewards)
+            prompts = self.stream.take(step, self.recent_rewards)
         first_id = (step - 1) * grpo.num_prompts_per_step
         groups = self.collector.collect(prompts, grpo.num_generations_per_prompt, "train", first_id, clock)
         advantages = [group_advantages(group, grpo) for group in groups]
-        self.folder.log_rollouts(step, "train", groups, advantages)
+        self.journal.folder.log_rollouts(step, "train", groups, advantages)
         rewards = [[shaped_reward(episode, grpo) for episode in group.episodes] for group in groups]
         metrics = rollout_metrics(groups, rewards, advantages)
         self._watch(groups, metrics)
-        return metrics | update_policy(self.runtime, groups, advantages, self.config, clock, self.console)
+        metrics |= update_policy(
+            self.runtime, groups, advantages, self.config, clock, self.console, self.journal.before_update
+        )
+        self.trained |= metrics["train/num_valid_samples"] > 0
+        return metrics
 
     def _watch(self, groups: list[Group], metrics: dict[str, float]) -> None:
         for message in self.diagnoses.observe(groups, metrics):
@@ -99,39 +149,13 @@ class _Run:
         if step == 0:
             return bool(self.held_out) and grpo.val_at_start is not False
         periodic = grpo.val_period > 0 and step % grpo.val_period == 0 and step >= grpo.val_start_at
-        return bool(self.held_out) and (
-            periodic or (step == self.setup.steps and grpo.val_at_end is not False)
-        )
+        return bool(self.held_out) and (periodic or (step == self.steps and grpo.val_at_end is not False))
 
     def _validate(self, step: int) -> dict[str, float]:
         """Every validation draws the same random numbers, so that only the model moves the score."""
         clock, samples = Stopwatch(), self.config.grpo.val_num_generations_per_prompt
         with clock.time("total_validation_time"):
             groups = self.collector.collect(self.held_out, samples, "validation", 0, clock)
-        self.folder.log_rollouts(step, "validation", groups)
+        self.journal.folder.log_rollouts(step, "validation", groups)
         self.console.samples(groups, self.config.logger.num_val_samples_to_print)
         return validation_metrics(groups) | clock.metrics("validation")
-
-    def _record(self, step: int, metrics: dict[str, float]) -> None:
-        self.folder.log_metrics(step, metrics)
-        self.history.append({"step": step, **metrics})
-        if step:
-            self.console.step(step, metrics)
-        if "validation/num_prompts" in metrics:
-            self.console.validation(step, metrics)
-
-    def _finish(self) -> RunResult:
-        if not any(metrics.get("train/num_valid_samples") for metrics in self.history):
-            raise RunError(
-                "nothing was trained: every reply was unscored, or cut off under grpo.overlong_filtering. "
-                f"See `failure` and `stop_reason` in {self.folder.path / 'rollouts.jsonl'}."
-            )
-        saving, model_path = self.config.checkpointing, None
-        if saving.enabled:
-            model_path = Path(saving.checkpoint_dir) / f"step_{self.setup.steps}"
-            chat = self.setup.chat
-            save_model(self.runtime.policy.model.module, chat.tokenizer, chat.stop_token_ids, model_path)
-        first, last = self.history[0], self.history[-1]
-        before = first.get("validation/accuracy") if first["step"] == 0 else None
-        self.console.finish(before, last.get("validation/accuracy"), model_path, self.folder.path)
-        return RunResult(self.history, self.folder.path, model_path)

@@ -5,8 +5,9 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
-from coppice.config import Recipe
+from coppice.config import Config, Recipe
 from coppice.config.env import FROM_PYTHON
+from coppice.config.metrics import logged_name
 from coppice.data import Chat, Data, PromptStream, build_data
 from coppice.envs import Environments
 from coppice.errors import InputError, Problem
@@ -19,12 +20,10 @@ class Setup:
     model_config: Any
     chat: Chat
     data: Data
-    stream: PromptStream
     environments: Environments
-    steps: int  # the lower of the recipe's step limit and what its epochs allow
 
 
-def prepare(recipe: Recipe, train: Any, validation: Any, rewards: Mapping[str, Any]) -> Setup:
+def prepare(recipe: Recipe, train: Any, validation: Any, rewards: Mapping[str, Any], training: bool) -> Setup:
     """`train`, `validation` and `rewards` are what Python passed in place of the recipe's."""
     config = recipe.config
     problems: list[Problem] = []
@@ -35,12 +34,20 @@ def prepare(recipe: Recipe, train: Any, validation: Any, rewards: Mapping[str, A
         chat = Chat.load(config.policy.tokenizer)
         with _noting(problems):
             check_fit(config.policy, model_config, chat.tokenizer)
-        data = build_data(config, chat, train=train, validation=validation)
-        stream = PromptStream(data, config)
-    if problems := problems or list(_mismatches(recipe, data, environments)):
+        data = build_data(config, chat, train=train, validation=validation, training=training)
+    if not problems:
+        problems += _ungradable(config, data, environments)
+        problems += _lacks_validation(config, data, training)
+        problems += _never_logged(config, data) if training else ()
+    if problems:
         raise InputError(problems)
-    steps = min(config.grpo.max_num_steps, stream.steps or config.grpo.max_num_steps)
-    return Setup(recipe, model_config, chat, data, stream, environments, steps)
+    return Setup(recipe, model_config, chat, data, environments)
+
+
+def schedule(setup: Setup) -> tuple[PromptStream, int]:
+    """The steps' prompts, and the lower of the recipe's step limit and what its epochs allow."""
+    stream, limit = PromptStream(setup.data, setup.recipe.config), setup.recipe.config.grpo.max_num_steps
+    return stream, min(limit, stream.steps or limit)
 
 
 @contextmanager
@@ -51,21 +58,42 @@ def _noting(problems: list[Problem]) -> Iterator[None]:
         problems += error.problems
 
 
-def _mismatches(recipe: Recipe, data: Data, environments: Environments) -> Iterator[Problem]:
+def _ungradable(config: Config, data: Data, environments: Environments) -> Iterator[Problem]:
     sets = data.train + data.validation
     for rows in sets:
         if environments.needs_answer(rows.env_name) and not rows.has_answers:
             message = f"{rows.unanswered}: no gold answer, which env.{rows.env_name} needs. Set output_key."
             yield Problem(rows.entry.key, message)
-    if recipe.config.grpo.asks_for_validation and not data.validation:
-        message = (
-            "the recipe turns validation on, but has no data for it. Set this or split_validation_size, "
-            "or set grpo.val_period=0 grpo.val_at_start=false grpo.val_at_end=false."
-        )
-        yield Problem("data.validation", message)
-    for name, block in recipe.config.env.items():
+    for name, block in config.env.items():
         passed = any(part.function == FROM_PYTHON for part in block.reward or ())
-        if passed and all(rows.env_name != name for rows in sets):
+        if passed and sets and all(rows.env_name != name for rows in sets):
             yield Problem(
                 "reward", "would score nothing, as every dataset has an env_name. Remove one of them."
             )
+
+
+def _lacks_validation(config: Config, data: Data, training: bool) -> Iterator[Problem]:
+    remedy = "Set this or split_validation_size"
+    if config.eval or not training:
+        if not data.validation:
+            yield Problem("data.validation", f"there is nothing to evaluate on. {remedy}.")
+        elif config.grpo.max_val_samples == 0:
+            yield Problem("grpo.max_val_samples", "is 0, which leaves nothing to evaluate on. Raise it.")
+    elif config.grpo.asks_for_validation and not data.validation:
+        message = (
+            f"the recipe turns validation on, but has no data for it. {remedy}, "
+            "or set grpo.val_period=0 grpo.val_at_start=false grpo.val_at_end=false."
+        )
+        yield Problem("data.validation", message)
+
+
+def _never_logged(config: Config, data: Data) -> Iterator[Problem]:
+    """Metrics of a dataset that this run does not have."""
+    logged = ["timing", "train", *(f"{rows.role}-{rows.name}" for rows in data.train + data.validation)]
+    named = {f"checks[{index}].metric": check.metric for index, check in enumerate(config.checks)}
+    ranking = logged_name(config.checkpointing.metric_name or "")
+    if config.checkpointing.enabled and ranking.startswith("validation-"):
+        named["checkpointing.metric_name"] = ranking
+    for key, metric in named.items():
+        if not metric.startswith(tuple(f"{x}/" for x in logged + ["validation"] * bool(data.validation))):
+            yield Problem(key, f"this run will not log {metric}. Its datasets are {', '.join(logged[2:])}.")

@@ -1,6 +1,6 @@
 """One step's weight updates, from its scored groups."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from itertools import chain
 from statistics import fmean
@@ -33,6 +33,7 @@ def update_policy(
     config: Config,
     clock: Stopwatch,
     console: Console,
+    before_update: Callable[[], None],
 ) -> dict[str, float]:
     """Update once for each global batch, then advance the schedule. Returns the `train/` metrics."""
     batches = _global_batches(groups, advantages, config)
@@ -56,6 +57,7 @@ def update_policy(
         for batch, counted in zip(batches, lengths, strict=True):
             denominator = loss_denominator(counted, config.loss_fn)
             losses.append(_add_gradient(runtime.policy, batch, denominator, config, sums, console))
+            before_update()
             norm = runtime.optimizer.step()
         runtime.optimizer.tick()
 

@@ -2,6 +2,7 @@
 
 from coppice.config.data import DataConfig, DataEntry
 from coppice.config.env import EnvConfig
+from coppice.config.evaluation import EvalConfig
 from coppice.config.grpo import (
     AdvantageConfig,
     GrpoConfig,
@@ -9,6 +10,7 @@ from coppice.config.grpo import (
     RewardScalingConfig,
     RewardShapingConfig,
 )
+from coppice.config.metrics import MetricCheck
 from coppice.config.optimizer import MegatronSchedule, OptimizerPlan, Stage, StagedSchedule
 from coppice.config.policy import GenerationConfig, PolicyConfig, TokenizerConfig
 from coppice.config.recipe import Recipe, load_recipe
@@ -22,11 +24,13 @@ __all__ = [
     "DataConfig",
     "DataEntry",
     "EnvConfig",
+    "EvalConfig",
     "GenerationConfig",
     "GrpoConfig",
     "LoggerConfig",
     "LossConfig",
     "MegatronSchedule",
+    "MetricCheck",
     "OptimizerPlan",
     "PolicyConfig",
     "Recipe",

@@ -27,7 +27,7 @@ _UNAVAILABLE_KEYS = {
     **dict.fromkeys(("allowed_problem_types", "download_dir", "media_data_dir"), "image and video datasets"),
     **dict.fromkeys(("video_maintain_aspect_ratio", "video_target_num_patches"), "video datasets"),
     **dict.fromkeys(("characters_per_sample", "data_files", "text_key"), "the arrow_text dataset"),
-    **dict.fromkeys(("file_format", "problem_key", "solution_key"), "evaluation recipes"),
+    **dict.fromkeys(("problem_key", "solution_key"), "evaluation recipes"),
 }
 _NO_EFFECT = ("num_workers", "add_bos", "add_eos", "add_generation_prompt", "add_system_prompt")
 _LOADER_KEYS = ("num_prompts_per_dataloader", "custom_dataloader")
@@ -47,7 +47,10 @@ class EntryConfig(BaseModel):
     model_config = ConfigDict(extra="allow", frozen=True, coerce_numbers_to_str=True)
 
     dataset_name: str | None = Field(None, description="A built-in dataset, or the dotted path of a class.")
-    data_path: str | None = Field(None, description="A file, a glob, a folder or a hub id.")
+    data_path: str | None = Field(None, description="A file, a glob, a folder, a URL or a hub id.")
+    file_format: Literal["jsonl", "json", "csv", "tsv", "parquet"] | None = Field(
+        None, description="For a file whose name does not show it."
+    )
     name: str | None = Field(None, min_length=1, description="What logs and dataloaders call this dataset.")
     subset: str | None = Field(None, description="The configuration of a hub dataset.")
     split: str | None = Field(None, description="The split of a hub dataset or a folder.")
@@ -102,7 +105,7 @@ class DataEntry(EntryConfig):
 
     @property
     def names_files(self) -> bool:
-        return bool(DATA_FILE.search(self.data_path or ""))
+        return bool(self.file_format or DATA_FILE.search(self.data_path or ""))
 
 
 class DataConfig(BaseModel):

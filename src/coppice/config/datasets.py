@@ -9,13 +9,14 @@ from typing import Any
 class DatasetSpec:
     """`layout` and `pair_layout` name functions of `coppice.data.layouts`."""
 
-    hub_id: str | None
+    hub_id: str | None  # or the address of a file
     layout: str | None  # how a row becomes a conversation
     takes: str = ""  # the options that a recipe may set, besides those of every dataset
     defaults: Mapping[str, Any] = field(default_factory=dict)
     pair_layout: str | None = None  # how a row becomes a preference pair
     subsets: tuple[str, ...] = ()  # hub configurations that are read one after another
     hub_file: str | None = None  # the one file to read from the hub repository
+    multiple_choice: bool = False  # its prompt file then goes before the question, and needs no {}
 
 
 _SOURCE = "subset split split_validation_size"
@@ -24,10 +25,15 @@ _QUESTION = {"input_key": "question", "output_key": "answer"}
 _HOLD_OUT = {"split_validation_size": 0.05}
 _GSM8K = DatasetSpec("openai/gsm8k", "gsm8k", "subset split extract_answer", _QUESTION | {"subset": "main"})
 _PAIR_KEYS = "prompt_key chosen_key rejected_key"
+_SIMPLE_EVALS = "https://openaipublic.blob.core.windows.net/simple-evals/{}.csv"
+_MMLU_LANGUAGES = "AR-XY BN-BD DE-DE ES-LA FR-FR HI-IN ID-ID IT-IT JA-JP KO-KR PT-BR SW-KE YO-NG ZH-CN"
+_MMLU_FILES = {"mmlu": "mmlu", "mmlu_EN-US": "mmlu"} | {
+    f"mmlu_{x}": f"mmlu_{x}" for x in _MMLU_LANGUAGES.split()
+}
 
 DATASETS = {
     "ResponseDataset": DatasetSpec(
-        None, "response", f"{_SOURCE} input_key output_key", pair_layout="ranked_pair"
+        None, "response", f"{_SOURCE} input_key output_key file_format", pair_layout="ranked_pair"
     ),
     "openai_format": DatasetSpec(None, "openai", f"{_SOURCE} chat_key tool_key system_key system_prompt"),
     "PreferenceDataset": DatasetSpec(None, None, _SOURCE, pair_layout="ranked_pair"),
@@ -85,6 +91,17 @@ DATASETS = {
     "Tulu3Preference": DatasetSpec(
         "allenai/llama-3.1-tulu-3-8b-preference-mixture", None, pair_layout="conversation_pair"
     ),
+    "math": DatasetSpec(_SIMPLE_EVALS.format("math_test"), "response", "", _QUESTION),
+    "math500": DatasetSpec(_SIMPLE_EVALS.format("math_500_test"), "response", "", _QUESTION),
+    **{
+        name: DatasetSpec(_SIMPLE_EVALS.format(file), "mmlu", multiple_choice=True)
+        for name, file in _MMLU_FILES.items()
+    },
+    "mmlu_pro": DatasetSpec("TIGER-Lab/MMLU-Pro", "multichoice", "", {"split": "test"}, multiple_choice=True),
+    "gpqa": DatasetSpec("Idavidrein/gpqa", "gpqa", "", {"subset": "gpqa_main"}, multiple_choice=True),
+    "gpqa_diamond": DatasetSpec(
+        "Idavidrein/gpqa", "gpqa", "", {"subset": "gpqa_diamond"}, multiple_choice=True
+    ),
 }
 
 # A dotted `dataset_name` is the user's own class; it is given every option that Coppice does not act on.
@@ -93,7 +110,15 @@ USER_CLASS = DatasetSpec(None, "response", f"{_SOURCE} input_key output_key", pa
 UNAVAILABLE = {
     **dict.fromkeys(("clevr-cogent", "geometry3k", "refcoco", "mmpr-tiny"), "holds images"),
     **dict.fromkeys(
-        ("avqa", "audiomcq", "daily-omni", "intent-train", "intent-bench", "general-conversation-jsonl"),
+        (
+            "avqa",
+            "audiomcq",
+            "daily-omni",
+            "intent-train",
+            "intent-bench",
+            "mmau",
+            "general-conversation-jsonl",
+        ),
         "holds audio or video",
     ),
     "NemoGymDataset": "needs NeMo Gym",

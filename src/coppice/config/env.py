@@ -54,6 +54,11 @@ class EnvConfig(BaseModel):
         return [{"function": part} if isinstance(part, str) else part for part in parts]
 
     @property
+    def reads_answers(self) -> bool:
+        """Whether a built-in grader is among the rewards: only those say which answer they read."""
+        return not self.reward or any(part.function == "math" for part in self.reward)
+
+    @property
     def deadline(self) -> float:
         """Seconds allowed for one reply. A user's function may call a service, so it gets longer."""
         return self.timeout_seconds or (60.0 if self.reward else 10.0)

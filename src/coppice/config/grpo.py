@@ -50,7 +50,6 @@ class GrpoConfig(Section):
     val_at_start: bool | None = key(None, "Validate at step 0. Null: yes, if there is a validation set.")
     val_at_end: bool | None = key(None, "Validate at the end. Null: yes, if there is a validation set.")
     max_val_samples: int | None = key(256, "The most validation prompts to use; null for all.", ge=0)
-    val_batch_size: int | None = key(256, "Validation prompts sampled at once.", gt=0)
     val_num_generations_per_prompt: int = key(1, "Replies sampled for each validation prompt.", gt=0)
 
     @property

@@ -14,7 +14,7 @@ BACKEND_ONLY = {
     "": "data_plane",
     "grpo": """calculate_advantages_on_gpu debug_payload_metrics deduplicate_multimodal_data
         invalid_tool_call_strategy num_val_generations_per_prompt penalize_invalid_tool_call
-        zero_variance_prompt_filtering""",
+        val_batch_size zero_variance_prompt_filtering""",
     "policy": """activation_checkpointing_enabled dequantize_base_checkpoint disable_modelopt_layer_spec
         generation_batch_size logprob_chunk_size make_sequence_length_divisible_by
         offload_optimizer_for_logprob refit_buffer_size_gb""",

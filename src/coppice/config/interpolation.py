@@ -46,7 +46,11 @@ def resolve(written: Tree) -> tuple[Tree, set[str], list[Problem]]:
     tree = merged({}, written)
     _drop_empty_headings(tree, defaults)
     derived = {key for key, source in DERIVED.items() if _fill(tree, path_of(key), source)}
+    return tree, derived, interpolate(tree, defaults, derived)
 
+
+def interpolate(tree: Tree, defaults: Tree, derived: set[str]) -> list[Problem]:
+    """Put plain values in place of `${...}`. Those that cannot be resolved are removed."""
     context = _context(merged(defaults, tree))
     problems = []
     for path, value in list(leaves(tree)):
@@ -60,7 +64,7 @@ def resolve(written: Tree) -> tuple[Tree, set[str], list[Problem]]:
                 remove(tree, path)
                 if key_of(path) not in derived:  # otherwise the fault is reported at its source
                     problems.append(Problem(key_of(path), _explain(value, error)))
-    return tree, derived, problems
+    return problems
 
 
 def _drop_empty_headings(tree: Tree, defaults: Tree) -> None:

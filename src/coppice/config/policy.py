@@ -44,7 +44,7 @@ class SglangConfig(Section):
 
 class GenerationConfig(Section):
     max_new_tokens: int = key(_LENGTH, "The longest reply.", gt=0)
-    temperature: float = key(1.0, "Divides the logits, in sampling and in the loss.", gt=0)
+    temperature: float = key(1.0, "Divides the logits. 0 is greedy, for evaluation only.", ge=0)
     top_p: float = key(1.0, "Sample from the likeliest tokens that add up to this probability.", gt=0, le=1)
     top_k: int | None = key(None, "Sample from this many of the likeliest tokens; null or -1 for all.", gt=0)
     stop_token_ids: list[Annotated[int, Field(ge=0)]] | None = key(

@@ -1,16 +1,18 @@
 """From a recipe's name and overrides to a checked config: inherit, override, resolve, validate."""
 
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from coppice.config.data import check_data
 from coppice.config.env import check_envs
-from coppice.config.files import find_recipe, layered, read_recipe
+from coppice.config.evaluation import as_evaluation_patch, as_validation, in_own_terms, is_evaluation
+from coppice.config.files import BUNDLED, find_recipe, layered, read_recipe
 from coppice.config.ignored import BACKEND_ONLY, expand, unselected_blocks
-from coppice.config.interpolation import resolve
+from coppice.config.interpolation import interpolate, resolve
 from coppice.config.overrides import apply_override
 from coppice.config.refusals import OTHER_ALGORITHMS, refused
 from coppice.config.rules import conflicts
@@ -31,28 +33,61 @@ class Recipe:
 
 
 def load_recipe(
-    recipe: str | Path, overrides: Sequence[str] = (), patch: Mapping[str, Any] | None = None
+    recipe: str | Path,
+    overrides: Sequence[str] = (),
+    patch: Mapping[str, Any] | None = None,
+    training: bool = True,
 ) -> Recipe:
     """Load a YAML file or a bundled recipe, merge `patch` over it, then apply `overrides` in order.
 
+    `patch` has the keys of a training recipe. Without `training`, the recipe will only be evaluated.
     Raises `InputError` with everything that is wrong.
     """
     written, own, problems = _compose(find_recipe(recipe), overrides, patch or {})
     for name in OTHER_ALGORITHMS:
         if written.get(name) is not None:
             raise InputError.at(name, f"{name} recipes are not available. Use one with a grpo section.")
+    if is_evaluation(written):
+        return _load_evaluation(written, own, problems)
     if "grpo" not in written:
         problems.append(
             Problem("grpo", "is missing. A recipe names its algorithm by a section: add `grpo: {}`.")
         )
+    return _checked(written, own, problems, training)
 
+
+@contextmanager
+def speaking_of(algorithm: str) -> Iterator[None]:
+    """Errors raised within name keys as that algorithm's recipes do."""
+    try:
+        yield
+    except InputError as error:
+        if algorithm != "eval":
+            raise
+        renamed = (Problem(in_own_terms(each.key), in_own_terms(each.message)) for each in error.problems)
+        raise InputError(dict.fromkeys(renamed)) from error.__cause__
+
+
+def _load_evaluation(written: Tree, own: set[KeyPath], problems: list[Problem]) -> Recipe:
+    tree = merged(read_recipe(BUNDLED / "eval.yaml")[0], {k: v for k, v in written.items() if v is not None})
+    problems += interpolate(tree, {}, set())
+    resolved = _escaped(tree)
+    moved = as_validation(resolved, own)
+    with speaking_of("eval"):
+        recipe = _checked(*moved, problems, training=False)
+    ignored = [*map(in_own_terms, recipe.ignored)]
+    ignored += ["generation.num_prompts_per_step"] * ("num_prompts_per_step" in tree["generation"])
+    return Recipe("eval", recipe.config, resolved, sorted(ignored))
+
+
+def _checked(written: Tree, own: set[KeyPath], problems: list[Problem], training: bool) -> Recipe:
     tree, derived, unresolved = resolve(written)
     unselected = unselected_blocks(tree)
     config, invalid = validate(tree)
     problems += unresolved + [problem for problem in invalid if problem.key not in derived]
     problems += refused(tree, unselected)
     broken = [problem.key for problem in unresolved + invalid]
-    problems += [problem for problem in conflicts(config, tree) if not _mentions(problem, broken)]
+    problems += [problem for problem in conflicts(config, tree, training) if not _mentions(problem, broken)]
 
     inherited = {key_of(path): path for path, _ in leaves(tree) if path not in own}
     config, dataset_problems, ignored = _with_datasets(config, tree, inherited, broken)
@@ -68,6 +103,8 @@ def _compose(
 ) -> tuple[Tree, set[KeyPath], list[Problem]]:
     """The recipe with every layer applied, the paths that the user wrote, and the bad overrides."""
     tree, in_file = read_recipe(path)
+    if is_evaluation(tree):
+        patch = as_evaluation_patch(patch)
     tree = layered(tree, patch)
     later = {path for path, _ in leaves(merged({}, patch)) if path}
     problems = []

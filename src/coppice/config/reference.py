@@ -10,11 +10,14 @@ from pydantic.fields import FieldInfo
 
 from coppice.config.data import EntryConfig
 from coppice.config.env import EnvConfig
+from coppice.config.evaluation import EvalConfig
 from coppice.config.ignored import BACKEND_ONLY
 from coppice.config.interpolation import DERIVED
+from coppice.config.metrics import MetricCheck
 from coppice.config.refusals import DORMANT, REFUSALS, switch_off
 from coppice.config.rules import RESTATED
 from coppice.config.schema import Config
+from coppice.config.tree import MISSING
 from coppice.config.validation import schema_keys
 
 _HEAD = """# Recipe keys
@@ -23,6 +26,12 @@ Every key that a recipe may hold. [recipes.md](recipes.md) explains the format. 
 `${a.b}` follows that other key.
 
 This page is generated from the schema: `python -m coppice.config.reference > docs/keys.md`."""
+_INNER: dict[str, Any] = {
+    "data.train.": EntryConfig,
+    "env.NAME.": EnvConfig,
+    "checks.N.": MetricCheck,
+    "eval.": EvalConfig,
+}
 _SEE_REWARDS = "See [rewards.md](rewards.md)."
 _TYPE_NAMES = {int: "integer", float: "number", bool: "boolean", str: "text", NoneType: "null"}
 _BOUNDS = {"gt": ">", "ge": "≥", "lt": "<", "le": "≤"}
@@ -34,9 +43,9 @@ def key_reference() -> str:
 
 
 def documented_keys() -> list[tuple[str, FieldInfo]]:
-    """The schema's keys, with a dataset's and an environment's own."""
-    keys = [(key, field) for key, field in schema_keys(Config) if key != "env"]
-    return [*keys, *schema_keys(EntryConfig, "data.train."), *schema_keys(EnvConfig, "env.NAME.")]
+    """The schema's keys, with those inside lists and optional blocks."""
+    keys = [(key, field) for key, field in schema_keys(Config) if "." in key]
+    return keys + [item for prefix, model in _INNER.items() for item in schema_keys(model, prefix)]
 
 
 def _settings() -> Iterator[str]:
@@ -44,7 +53,7 @@ def _settings() -> Iterator[str]:
     blocks: dict[str, list[list[str]]] = {}
     for key, field in sorted(documented_keys(), key=lambda item: sections.index(item[0].split(".")[0])):
         block, _, name = key.rpartition(".")
-        default = DERIVED.get(key) or json.dumps(field.default).strip('"')
+        default = DERIVED.get(key) or json.dumps(MISSING if field.is_required() else field.default).strip('"')
         blocks.setdefault(block, []).append(
             [f"`{name}`", _values(field), f"`{default}`", field.description or _SEE_REWARDS]
         )

@@ -8,7 +8,7 @@ from typing import Any
 from coppice.config.tree import Tree, get, path_of, within
 from coppice.errors import Problem
 
-OTHER_ALGORITHMS = ("ppo", "sft", "dpo", "rm", "distillation", "eval")
+OTHER_ALGORITHMS = ("ppo", "sft", "dpo", "rm", "distillation")
 
 
 @dataclass(frozen=True)

@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 
 from coppice.config.grpo import GrpoConfig, LossConfig
+from coppice.config.metrics import logged_name, unknown_metric
 from coppice.config.policy import PolicyConfig
 from coppice.config.schema import Config
 from coppice.config.tree import Tree, get, path_of
@@ -15,8 +16,14 @@ RESTATED = {
 }
 
 
-def conflicts(config: Config, tree: Tree) -> Iterator[Problem]:
+def conflicts(config: Config, tree: Tree, training: bool) -> Iterator[Problem]:
     """Each problem names in full every key that it depends on."""
+    if config.eval or not training:
+        yield from _evaluation(config, training)
+    if training and config.policy.generation.temperature == 0:
+        message = "is 0, so all replies to a prompt would be the same. Give more; 1 is usual."
+        yield Problem("policy.generation.temperature", message)
+    yield from _metrics(config)
     yield from _steps(config.grpo)
     yield from _rewards(config.grpo)
     yield from _updates(config)
@@ -25,6 +32,28 @@ def conflicts(config: Config, tree: Tree) -> Iterator[Problem]:
     yield from _backends(config.policy)
     yield from _schedule(config.policy)
     yield from _restatements(config, tree)
+
+
+def _evaluation(config: Config, training: bool) -> Iterator[Problem]:
+    (settings, samples, _), generation = config.evaluation, config.policy.generation
+    if settings.k_value > samples:
+        yield Problem("eval.k_value", f"exceeds eval.num_tests_per_prompt, which is {samples}. Raise that.")
+    if samples > 1 and (generation.temperature == 0 or generation.top_k == 1):
+        remedy = "Give policy.generation.temperature above 0 and policy.generation.top_k other than 1."
+        yield Problem(
+            "eval.num_tests_per_prompt", f"is {samples}, but greedy replies are all alike. {remedy}"
+        )
+    if training and not config.checkpointing.enabled:
+        yield Problem("eval", "scores the last checkpoint, so it needs checkpointing.enabled=true")
+
+
+def _metrics(config: Config) -> Iterator[Problem]:
+    if config.checkpointing.enabled and config.checkpointing.metric_name:
+        yield from unknown_metric("checkpointing.metric_name", logged_name(config.checkpointing.metric_name))
+    for index, check in enumerate(config.checks):
+        yield from unknown_metric(f"checks[{index}].metric", check.metric)
+        if check.min is None and check.max is None:
+            yield Problem(f"checks[{index}]", "cannot fail. Give it a min or a max.")
 
 
 def _steps(grpo: GrpoConfig) -> Iterator[Problem]:

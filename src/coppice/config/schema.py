@@ -6,7 +6,9 @@ from pydantic import Field, field_validator
 
 from coppice.config.data import DataConfig
 from coppice.config.env import EnvConfig
+from coppice.config.evaluation import EvalConfig
 from coppice.config.grpo import GrpoConfig, LossConfig
+from coppice.config.metrics import MetricCheck
 from coppice.config.policy import PolicyConfig
 from coppice.config.section import Section, key
 
@@ -17,7 +19,7 @@ class LoggerConfig(Section):
 
 
 class CheckpointingConfig(Section):
-    enabled: bool = key(True, "Save the model.")
+    enabled: bool = key(True, "Save checkpoints, and continue from the latest one.")
     checkpoint_dir: str = key("results/grpo", "Holds a `step_N` folder for each save.", min_length=1)
     save_period: int = key(10, "Steps between saves. The last step is saved too.", gt=0)
     keep_top_k: int | None = key(3, "How many of the best to keep besides the latest; null for all.", ge=0)
@@ -25,7 +27,7 @@ class CheckpointingConfig(Section):
     higher_is_better: bool = key(True, "The direction of that metric.")
     save_optimizer: bool = key(True, "Save the optimizer's state with the weights.")
     ft_save_period: int | None = key(None, "Steps between extra saves, kept only for recovery.", gt=0)
-    ft_keep_latest_k: int | None = key(None, "How many of those extra saves to keep.", ge=0)
+    ft_keep_latest_k: int | None = key(None, "How many of those to keep; null for the latest alone.", ge=0)
     checkpoint_must_save_by: str | None = key(None, 'Save and stop within this time: `"DD:HH:MM:SS"`.')
 
     @field_validator("metric_name")
@@ -65,6 +67,15 @@ class Config(Section):
     logger: LoggerConfig = LoggerConfig()
     checkpointing: CheckpointingConfig = CheckpointingConfig()
     cluster: ClusterConfig = ClusterConfig()
+    checks: list[MetricCheck] = Field(default_factory=list)
+    eval: EvalConfig | None = None
+
+    @property
+    def evaluation(self) -> tuple[EvalConfig, int, int]:
+        """The `eval` section, the replies to each prompt, and the seed."""
+        settings = self.eval or EvalConfig()
+        samples = settings.num_tests_per_prompt or self.grpo.val_num_generations_per_prompt
+        return settings, samples, self.grpo.seed if settings.seed is None else settings.seed
 
     def env_names(self) -> list[str]:
         """The environments that any training, validation or default entry names."""

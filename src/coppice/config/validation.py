@@ -9,7 +9,9 @@ from typing import Any
 from pydantic import BaseModel, ValidationError
 from pydantic.fields import FieldInfo
 
+from coppice.config.evaluation import EvalConfig
 from coppice.config.ignored import BACKEND_ONLY, expand
+from coppice.config.metrics import MetricCheck
 from coppice.config.optimizer import OPTIMIZERS, SCHEDULERS, SchedulerItem
 from coppice.config.refusals import DORMANT, OTHER_ALGORITHMS, REFUSALS
 from coppice.config.rules import RESTATED
@@ -31,7 +33,8 @@ def _with_blocks(keys: set[str]) -> set[str]:
     return {key.rsplit(".", cuts)[0] for key in keys for cuts in range(key.count(".") + 1)}
 
 
-_TYPED = _with_blocks({key for key, _ in schema_keys(Config)})
+_SCHEMAS: dict[str, type[BaseModel]] = {"": Config, "eval.": EvalConfig, "checks.": MetricCheck}
+_TYPED = _with_blocks({key for prefix, model in _SCHEMAS.items() for key, _ in schema_keys(model, prefix)})
 _UNTYPED = {row.key for row in REFUSALS}.union(*map(expand, (BACKEND_ONLY, DORMANT, RESTATED))) - _TYPED
 _UNTYPED_BLOCKS = _with_blocks(_UNTYPED) - _UNTYPED - _TYPED
 _ARGUMENTS = {

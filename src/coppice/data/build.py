@@ -18,7 +18,7 @@ from coppice.data.files import BadRow, BadSource, Source
 from coppice.data.layouts import tree_paths
 from coppice.data.reader import TOO_LONG, Reader
 from coppice.data.sets import PairSet, PromptSet, RowSet, rows_text, scan
-from coppice.data.sources import Objects, open_class, open_source
+from coppice.data.sources import Objects, open_class, open_source, public_url
 from coppice.errors import InputError, Problem
 from coppice.types import Prompt
 
@@ -53,21 +53,32 @@ class Data(Datasets[PromptSet]):
 
 
 @overload
-def build_data(config: Config, chat: Chat, *, train: Any = None, validation: Any = None) -> Data: ...
+def build_data(
+    config: Config, chat: Chat, *, train: Any = None, validation: Any = None, training: bool = True
+) -> Data: ...
 @overload
 def build_data(
     config: Config, chat: Chat, *, train: Any = None, validation: Any = None, pairs: Literal[True]
 ) -> Datasets[PairSet]: ...
 def build_data(
-    config: Config, chat: Chat, *, train: Any = None, validation: Any = None, pairs: bool = False
+    config: Config,
+    chat: Chat,
+    *,
+    train: Any = None,
+    validation: Any = None,
+    pairs: bool = False,
+    training: bool = True,
 ) -> Any:
-    """Read and check every dataset. Rows given as `train` or `validation` replace the recipe's."""
+    """Read and check every dataset. Rows given as `train` or `validation` replace the recipe's.
+
+    Without `training`, a training entry is read only if it may hold rows out.
+    """
     limit = config.data.max_input_seq_length or sys.maxsize
     # A prompt has to leave room for a reply; a pair is complete, and may fill the limit.
     limit = limit + 1 if pairs else min(limit, config.policy.generation.max_model_len)
     sets: dict[Role, list[Any]] = {"train": [], "validation": []}
     problems: list[Problem] = []
-    if train is None and not config.data.train_entries:
+    if training and train is None and not config.data.train_entries:
         problems.append(
             Problem("data.train", "there is no training data. Set data.train.data_path to a file.")
         )
@@ -75,6 +86,10 @@ def build_data(
         *_entries(config.data, "train", train),
         *_entries(config.data, "validation", validation),
     ]:
+        if not (
+            training or entry.role == "validation" or entry.split_validation_size or entry.spec is USER_CLASS
+        ):
+            continue
         try:
             for rows in _load(Reader(entry, chat, limit, pairs), given):
                 rows.name = _distinct(rows.name, [other.name for other in sets[rows.role]])
@@ -85,7 +100,7 @@ def build_data(
             problems += error.problems
         except BadSource as error:
             problems.append(Problem(entry.key, str(error)))
-    if not problems and not pairs and not config.data.use_multiple_dataloader:
+    if training and not problems and not pairs and not config.data.use_multiple_dataloader:
         size = config.grpo.num_prompts_per_step
         if sum(map(len, sets["train"])) < size:
             remedy = "Lower grpo.num_prompts_per_step, or add rows"
@@ -176,7 +191,7 @@ def _name(entry: DataEntry) -> str:
         return re.split("[.:]", entry.dataset_name)[-1]
     if entry.spec.hub_id or not entry.data_path:
         return entry.dataset_name
-    parts = PurePath(DATA_FILE.sub("", entry.data_path)).parts
+    parts = PurePath(DATA_FILE.sub("", public_url(entry.data_path))).parts
     words = [word for part in parts if (word := re.sub(r"[^\w.-]+", "-", part).strip("._-"))]
     return "-".join(words[-2:]) or entry.role
 
@@ -189,7 +204,7 @@ def _distinct(name: str, taken: Sequence[str]) -> str:
 def _notes(train: list[RowSet[Any]], validation: list[RowSet[Any]]) -> Iterator[str]:
     for rows in train + validation:
         yield from (f"{rows.name} ({rows.role}): {note}" for note in rows.drop_notes)
-    trained = np.concatenate([rows.question_hashes for rows in train])
+    trained = np.concatenate([np.empty(0, np.int64), *(rows.question_hashes for rows in train)])
     for rows in validation:
         if seen := int(np.isin(rows.question_hashes, trained).sum()):
             total = rows_text(len(rows.question_hashes), "prompt")

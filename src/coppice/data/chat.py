@@ -1,5 +1,7 @@
 """Messages to tokens and back, exactly as the saved model will be served."""
 
+import hashlib
+import json
 from collections.abc import Mapping, Sequence
 from functools import cached_property
 from pathlib import Path
@@ -79,6 +81,12 @@ class Chat:
 
     def decode(self, tokens: Sequence[int]) -> str:
         return self.tokenizer.decode(tokens, skip_special_tokens=True, clean_up_tokenization_spaces=False)
+
+    @cached_property
+    def fingerprint(self) -> str:
+        """Changes with the vocabulary, the template and its arguments."""
+        parts = [self.tokenizer.get_vocab(), self.tokenizer.chat_template, self._template_kwargs]
+        return hashlib.sha256(json.dumps(parts, sort_keys=True).encode()).hexdigest()[:16]
 
     @cached_property
     def stop_token_ids(self) -> list[int]:

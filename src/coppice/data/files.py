@@ -254,8 +254,8 @@ def _arrow_batches(path: Path, kind: str) -> tuple[pa.Schema, Iterable[pa.Record
     return plain, (batch.cast(plain) for batch in batches)
 
 
-def open_file(path: Path) -> Source:
-    kind = path.name.lower().removesuffix(".gz").rpartition(".")[2]
+def open_file(path: Path, kind: str) -> Source:
+    """`kind` is the format, such as `csv`."""
     try:
         return _ArrowFile(path, kind) if kind in ("parquet", "arrow") else _TextFile(path, kind)
     except UnicodeDecodeError as error:

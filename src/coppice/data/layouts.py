@@ -6,6 +6,8 @@ import re
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from decimal import Decimal
+from hashlib import sha256
+from string import ascii_uppercase
 from typing import Any
 
 from pydantic_core import from_json
@@ -95,12 +97,33 @@ def squad(row: Row, entry: DataEntry) -> Example:
 
 def multichoice(row: Row, entry: DataEntry) -> Example:
     options = _decoded(_column(row, "options"))
+    if isinstance(options, list):
+        options = dict(zip(ascii_uppercase, options, strict=False))
     if not isinstance(options, Mapping):
-        raise BadRow('options should give a text for each letter, such as {"A": ..., "B": ...}.')
+        raise BadRow('options should be a list, or a text for each letter, such as {"A": ..., "B": ...}.')
+    question = _column(row, entry.input_key or "question", "input_key")
+    return _choices(question, options, _column(row, entry.output_key or "answer", "output_key"))
+
+
+def mmlu(row: Row, entry: DataEntry) -> Example:
+    options = {letter: _column(row, letter) for letter in "ABCD"}
+    return _choices(_column(row, "Question"), options, _column(row, "Answer"))
+
+
+def gpqa(row: Row, entry: DataEntry) -> Example:
+    """The order of the options is drawn from the question, so it is the same in every run."""
+    columns = ["Correct Answer", *(f"Incorrect Answer {number}" for number in (1, 2, 3))]
+    question = _column(row, "Question")
+    order = sorted(columns, key=lambda name: sha256(f"{name} {question}".encode()).digest())
+    options = {letter: _column(row, name) for letter, name in zip("ABCD", order, strict=True)}
+    return _choices(question, options, "ABCD"[order.index(columns[0])])
+
+
+def _choices(question: Any, options: Mapping[str, Any], answer: Any) -> Example:
     lines = [f"{letter}) {text}" for letter, text in options.items() if text is not None]
-    question = _filled(_answer(_column(row, entry.input_key or "question", "input_key")))
-    answer = _answer(_column(row, entry.output_key or "answer", "output_key"))
-    return Example("\n".join([f"Question: {question}", "Options:", *lines]), answer)
+    return Example(
+        "\n".join([f"Question: {_filled(_answer(question))}", "Options:", *lines]), _answer(answer)
+    )
 
 
 def openai(row: Row, entry: DataEntry) -> Example:
@@ -155,7 +178,7 @@ def tree_paths(node: Any, above: tuple[Message, ...] = ()) -> Iterator[list[Mess
 
 
 def choose_layout(entry: DataEntry, pairs: bool) -> Layout | None:
-    if not pairs and entry.processor == "multichoice_qa_processor":
+    if not pairs and entry.processor == "multichoice_qa_processor" and not entry.spec.multiple_choice:
         return multichoice
     return _LAYOUTS.get((entry.spec.pair_layout if pairs else entry.spec.layout) or "")
 
@@ -268,7 +291,7 @@ def without_nulls(value: Any) -> Any:
     return [without_nulls(item) for item in value] if isinstance(value, list) else value
 
 
-_CONVERSATIONS = (response, gsm8k, numina, dapo, squad, openai, helpsteer)
+_CONVERSATIONS = (response, gsm8k, numina, dapo, squad, openai, helpsteer, multichoice, mmlu, gpqa)
 _PAIRS = (helpsteer_pair, binary_pair, ranked_pair, conversation_pair)
 _LAYOUTS: dict[str, Layout] = {layout.__name__: layout for layout in _CONVERSATIONS + _PAIRS}
 _LAYOUTS["message_tree"] = response  # read after `tree_paths` has made a row of each conversation

@@ -85,7 +85,7 @@ def _around_question(entry: DataEntry) -> tuple[str, str]:
         return "", ""
     key = f"{entry.key}.prompt_file"
     text = read_text(entry.prompt_file, key)
-    if entry.processor == "multichoice_qa_processor":
+    if entry.processor == "multichoice_qa_processor" or entry.spec.multiple_choice:
         return f"{text}\n\n", ""
     try:
         fields = [field for _, field, _, _ in Formatter().parse(text) if field is not None]

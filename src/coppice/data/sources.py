@@ -1,4 +1,4 @@
-"""Find an entry's rows: in files, a folder, the hub, a class, or Python objects."""
+"""Find an entry's rows: in files, a folder, a URL, the hub, a class, or Python objects."""
 
 import glob
 import hashlib
@@ -104,14 +104,16 @@ def open_source(entry: DataEntry) -> Source:
         return Objects(import_module("coppice.data.word_problems").rows(split), entry.dataset_name)
     if not where:
         raise BadSource("names no rows. Set data_path to a file, a folder or a hub id, or set dataset_name.")
+    if where.startswith(("http://", "https://")):
+        return _download(where, entry.file_format)
     path = Path(where).expanduser()
     if path.is_file():
-        return _files([str(path)], where)
+        return _files([str(path)], where, entry.file_format)
     if (path / "state.json").is_file() or (path / "dataset_dict.json").is_file():
         return _saved(path, entry)
     if not path.is_dir():
         if matches := sorted(glob.glob(str(path), recursive=True)):
-            return _files([match for match in matches if Path(match).is_file()], where)
+            return _files([match for match in matches if Path(match).is_file()], where, entry.file_format)
         if entry.names_files or not re.fullmatch(r"\w[\w.-]*(/\w[\w.-]*)?", where):
             raise BadSource(
                 f"there is no file {where} (the working directory is {Path.cwd()}). Check data_path."
@@ -124,11 +126,38 @@ def _join(parts: Sequence[Source], label: str) -> Source:
     return parts[0] if len(parts) == 1 else _Joined(parts, label)
 
 
-def _files(paths: Sequence[str], label: str) -> Source:
-    for path in paths:
-        if not DATA_FILE.search(path):
-            raise BadSource(f"cannot tell the format of {path}. A data file's name ends in {_FORMATS}.")
-    return _join([open_file(Path(path)) for path in paths], label)
+def _files(paths: Sequence[str], label: str, file_format: str | None = None) -> Source:
+    return _join([open_file(Path(path), _format(path, file_format)) for path in paths], label)
+
+
+def _format(name: str, file_format: str | None) -> str:
+    if ending := DATA_FILE.search(name):
+        return ending[1].lower()
+    if file_format is None:
+        raise BadSource(f"cannot tell the format of {name}. End its name in {_FORMATS}, or set file_format.")
+    return file_format
+
+
+def _download(url: str, file_format: str | None) -> Source:
+    """The file is fetched once, into the cache of `datasets`."""
+    import datasets
+
+    label = public_url(url)
+    kind = _format(label, file_format)
+    settings = datasets.DownloadConfig(disable_tqdm=True, extract_compressed_file=label.endswith(".gz"))
+    try:
+        path = datasets.utils.file_utils.cached_path(url, settings)
+    except Exception as error:
+        remedy = "Check the address, or set data_path to a local copy."
+        raise BadSource(f"cannot fetch {label} ({type(error).__name__}). {remedy}") from error
+    source = open_file(Path(path), kind)
+    source.label = label
+    return source
+
+
+def public_url(text: str) -> str:
+    """`text` without the password or query of an address in it: either may be a secret."""
+    return re.sub(r"(https?://)(?:[^\s/@]*@)?([^\s?#]*)\S*", r"\1\2", text)
 
 
 def _no_split(where: object, split: str, splits: Iterable[str]) -> BadSource:

@@ -95,6 +95,9 @@ class Environments:
         """Whether rows must have a gold answer to be scored."""
         return any(reward.needs_answer for reward in self._rewards[env_name])
 
+    def rewards(self, env_name: str) -> list[Reward]:
+        return self._rewards[env_name]
+
     def submit(self, prompt: Prompt, messages: list[Message]) -> Future[Feedback]:
         """Score the reply that ends `messages`. Whatever goes wrong comes back as `Feedback.failure`."""
         if not self._running:

@@ -1,8 +1,12 @@
 """Finds an environment's reward functions and checks that they can be called."""
 
+import ast
+import hashlib
 import inspect
 import math
+import textwrap
 from collections.abc import Callable, Mapping
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from numbers import Real
 from typing import Any
@@ -12,6 +16,7 @@ from coppice.config.imports import import_object
 from coppice.errors import InputError, Problem
 
 _ARGUMENTS = ("response", "messages", "answer", "row")
+_LITERALS = (str, int, float, bool)
 _GRADERS = {
     "hf_math_verify": "coppice.envs.symbolic:grade",
     "dapo_math_verify": "coppice.envs.literal:grade_answer_line",
@@ -29,6 +34,7 @@ class Reward:
     function: Callable[..., Any] | str  # an object is called in this process; a name, in a worker
     asks: tuple[str, ...]
     needs_answer: bool
+    source: str  # the built-in grader's name, or a hash of the function's own code
 
 
 def is_async(function: object) -> bool:
@@ -85,7 +91,8 @@ def _load(key: str, entry: Any, block: EnvConfig) -> Reward:
         raise InputError.at(key, message)
     if given == "math":
         grader = block.math_verify_impl if block.verifier_type == "math" else block.verifier_type
-        return Reward(name or "math", weight, _GRADERS[grader], ("response", "messages", "answer"), True)
+        arguments = ("response", "messages", "answer")
+        return Reward(name or "math", weight, _GRADERS[grader], arguments, True, grader)
 
     named = isinstance(given, str)
     function = import_object(given, key) if named else given
@@ -95,7 +102,20 @@ def _load(key: str, entry: Any, block: EnvConfig) -> Reward:
     name = name or (given.rpartition(":")[2] if named else _name_of(function))
     asks, needs_answer = _parameters(key, name, function)
     in_worker = named and not is_async(function) and not given.startswith("__main__")
-    return Reward(name, weight, given if in_worker else function, asks, needs_answer)
+    return Reward(name, weight, given if in_worker else function, asks, needs_answer, _code_hash(function))
+
+
+def _code_hash(function: Any) -> str:
+    """Comments and layout do not count, nor does whatever the function calls or reads."""
+    function = getattr(function, "func", function)
+    function = inspect.unwrap(function if inspect.isroutine(function) else type(function).__call__)
+    code = getattr(function, "__code__", None)
+    # Bytecode differs between Python versions, so it serves only where there is no source of its own.
+    text = repr(code and (code.co_code, code.co_names, [x for x in code.co_consts if type(x) in _LITERALS]))
+    if code and code.co_name != "<lambda>":
+        with suppress(OSError, SyntaxError):
+            text = ast.unparse(ast.parse(textwrap.dedent(inspect.getsource(function))))
+    return hashlib.sha256(text.encode()).hexdigest()[:16]
 
 
 def _name_of(function: Any) -> str:

@@ -1,6 +1,7 @@
 """The scheduler: admits prompts while there is room, samples, and retires each row as it stops."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections import abc
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -64,7 +65,7 @@ class Generator:
         self.memory_bytes = memory_bytes
 
     @torch.inference_mode()
-    def generate(self, requests: Sequence[Request]) -> Iterator[tuple[int, int, Sample]]:
+    def generate(self, requests: Sequence[Request]) -> abc.Generator[tuple[int, int, Sample], None, None]:
         """Yield (request, index within it, sample) as each reply ends."""
         decoder = self._decoder()
         forks, waiting = _queue(requests, decoder)

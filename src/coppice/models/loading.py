@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 import transformers
+from safetensors import SafetensorError
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 
 from coppice.config import PolicyConfig
@@ -24,12 +25,16 @@ def compute_dtype(policy: PolicyConfig, device: torch.device) -> torch.dtype:
     return getattr(torch, policy.precision or ("float32" if device.type == "cpu" else "bfloat16"))
 
 
-def read_model_config(policy: PolicyConfig) -> Any:
-    """The model's transformers config with the recipe's overrides. Loads no weights."""
+def quieten() -> None:
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()
+
+
+def read_model_config(policy: PolicyConfig) -> Any:
+    """The model's transformers config with the recipe's overrides. Loads no weights."""
+    quieten()
     try:
-        config = AutoConfig.from_pretrained(policy.model_name)
+        config = AutoConfig.from_pretrained(policy.model_name, trust_remote_code=False)
     except (OSError, ValueError) as error:
         raise _unloadable(policy, error) from error
     if type(config) not in transformers.MODEL_FOR_CAUSAL_LM_MAPPING:
@@ -69,8 +74,9 @@ def load_model(policy: PolicyConfig, config: Any, device: torch.device) -> Langu
             dtype=torch.float32,
             attn_implementation="eager",
             output_loading_info=True,
+            trust_remote_code=False,
         )
-    except OSError as error:
+    except (OSError, SafetensorError) as error:
         raise _unloadable(policy, error) from error
     module, report = loaded
     if missing := sorted(report["missing_keys"]):
@@ -80,6 +86,9 @@ def load_model(policy: PolicyConfig, config: Any, device: torch.device) -> Langu
         raise InputError.at("policy.model_name", message)
     module.to(device).eval()
     for name, parameter in module.named_parameters():
+        # Float32 weights come mapped from their file, unaligned, and the alignment changes how sums round.
+        if not parameter.untyped_storage().resizable():
+            parameter.data = parameter.data.clone()
         if policy.freeze_moe_router and name.split(".")[-2] in ("gate", "router"):
             parameter.requires_grad_(False)
     model = wrap(module, compute_dtype(policy, device), policy.generation.max_model_len)
@@ -115,7 +124,7 @@ def _tokenizer_misfit(policy: PolicyConfig, vocabulary: int, tokenizer: Any) -> 
     if policy.tokenizer.name == policy.model_name:
         return None
     try:
-        own = AutoTokenizer.from_pretrained(policy.model_name).get_vocab().items()
+        own = AutoTokenizer.from_pretrained(policy.model_name, trust_remote_code=False).get_vocab().items()
     except (OSError, ValueError):  # a bare model has nothing to compare with
         return None
     # For a folder without tokenizer files, transformers makes one of a few special tokens.

@@ -1,10 +1,48 @@
-"""A model as a folder that plain transformers loads."""
+"""A model as a folder that plain transformers loads, and the proof that it is the same model."""
 
-from pathlib import Path
+import pathlib
+from collections.abc import Sequence
 from typing import Any
 
+import torch
+from transformers import AutoModelForCausalLM, GenerationConfig
 
-def save_model(module: Any, tokenizer: Any, stop_token_ids: list[int], folder: Path) -> None:
-    module.generation_config.eos_token_id = stop_token_ids
+from coppice.models.language_model import LanguageModel, StockModel
+from coppice.models.loading import quieten
+from coppice.models.probe import TOLERANCE
+from coppice.models.tree import Path
+
+# Stored checkpoints hold logprobs of these, so they stay as they are.
+_PROBE_TOKENS = (1, 7919, 104729, 1299709, 31, 613, 5003, 2)
+
+
+def save_model(module: Any, tokenizer: Any, stop_token_ids: list[int], folder: pathlib.Path) -> None:
+    """The base model's sampling defaults are left out, as training did not use them either."""
+    module.generation_config = GenerationConfig(
+        bos_token_id=tokenizer.bos_token_id, eos_token_id=stop_token_ids, pad_token_id=tokenizer.pad_token_id
+    )
     module.save_pretrained(folder)
     tokenizer.save_pretrained(folder)
+
+
+@torch.no_grad()
+def probe(model: LanguageModel) -> list[float]:
+    """At each of a few fixed tokens, the logprob of each of them, in float32."""
+    tokens = [token % model.vocabulary for token in _PROBE_TOKENS]
+    dtype, model.dtype = model.dtype, torch.float32
+    try:
+        (only,) = model.passes([Path(tokens, range(len(tokens)))], len(tokens))
+        return model.head(only.states).log_softmax(-1)[:, tokens].flatten().tolist()
+    finally:
+        model.dtype = dtype
+
+
+def probe_gap(folder: pathlib.Path, expected: Sequence[float]) -> float | None:
+    """How far plain transformers' model in `folder` is from a probe, if by more than rounding."""
+    quieten()
+    module = AutoModelForCausalLM.from_pretrained(
+        folder, attn_implementation="eager", trust_remote_code=False
+    )
+    found = probe(StockModel(module.eval(), torch.float32, ""))
+    gap = (torch.tensor(found) - torch.tensor(expected)).abs().max().item()
+    return None if gap < TOLERANCE else gap

@@ -39,7 +39,7 @@ _VALIDATION_FIGURES = {
 
 
 class Console:
-    """Writes to stderr. Whatever it is given is shown as text, never as markup or terminal escapes."""
+    """Results go to stdout and the rest to stderr, always as text: never as markup or terminal escapes."""
 
     def __init__(self) -> None:
         self._out = rich.console.Console(stderr=True, soft_wrap=True, force_jupyter=False)
@@ -127,14 +127,18 @@ class Console:
         self, before: float | None, after: float | None, model_path: str | Path | None, log_path: str | Path
     ) -> None:
         """Say how held-out accuracy changed and where the results are."""
-        self._bars.live.stop()
         scores = {"before": before, "after": after}
         if known := [f"{score:.3f} {when}" for when, score in scores.items() if score is not None]:
             change = "" if before is None or after is None else f" ({after - before:+.3f})"
-            self._line(f"Held-out accuracy: {', '.join(known)}{change}", "bold")
+            self.result(f"Held-out accuracy: {', '.join(known)}{change}")
         if model_path is not None:
-            self._line(f"Model: {model_path}")
-        self._line(f"Logs:  {log_path}")
+            self.result(f"Model: {model_path}")
+        self.result(f"Logs:  {log_path}")
+
+    def result(self, *lines: str) -> None:
+        self._bars.live.stop()
+        for line in lines:
+            print(printable(line), flush=True)
 
     def _show_bars(self) -> None:
         if self._out.is_interactive:

@@ -2,12 +2,15 @@
 
 import json
 import math
+import os
 import re
+import shutil
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import count
 from pathlib import Path
 from typing import Any, Literal, Self
+from uuid import uuid4
 
 import yaml
 
@@ -16,22 +19,62 @@ from coppice.types import Group
 
 Split = Literal["train", "validation"]
 
+_LOGS = ("metrics.jsonl", "rollouts.jsonl")
+_OWNER = "run.json"  # which run the folder belongs to
+
 
 @dataclass(frozen=True)
 class RunFolder:
     path: Path
+    has_history: bool  # whether it holds the steps before the one that the run resumed from
 
     @classmethod
-    def create(cls, log_dir: str | Path, resolved_config: Mapping[str, Any]) -> Self:
-        """Claim the next `exp_NNN` under `log_dir` and save the recipe in it."""
-        recipe = yaml.safe_dump(dict(resolved_config), sort_keys=False, allow_unicode=True)
+    def create(
+        cls,
+        log_dir: str | Path,
+        resolved_config: Mapping[str, Any],
+        checkpoint_dir: Path | None = None,
+        position: Mapping[str, Any] | None = None,
+    ) -> Self:
+        """Claim the next `exp_NNN` under `log_dir`, or go back to a `position`, and save the recipe there.
+
+        Going back forgets what was logged since. A checkpoint that was copied to another `checkpoint_dir`
+        gets a copy of the logs, so that the run it came from keeps its own.
+        """
+        root, position = Path(log_dir).expanduser(), position or {}
+        earlier = root / Path(position.get("folder", "")).name
         try:
-            path = _claim(Path(log_dir).expanduser())
-            (path / "config.yaml").write_text(recipe, encoding="utf-8")
+            owner = _owner(earlier)
+            has_history = bool(position) and owner.get("id") == position["id"]
+            if has_history and owner["checkpoint_dir"] == _way(earlier, checkpoint_dir):
+                path = earlier
+            else:
+                path = _claim(root)
+                owner = {"id": uuid4().hex, "checkpoint_dir": _way(path, checkpoint_dir)}
+                (path / _OWNER).write_text(json.dumps(owner), encoding="utf-8")
+            for name in _LOGS:
+                if has_history and (earlier / name).exists():
+                    if path != earlier:
+                        shutil.copyfile(earlier / name, path / name)
+                    os.truncate(path / name, min(position["sizes"][name], (path / name).stat().st_size))
+                (path / name).touch()
+            write_recipe(path, resolved_config)
         except OSError as error:
             message = f"cannot write to {log_dir}: {error.strerror}. Choose another folder."
             raise InputError.at("logger.log_dir", message) from error
-        return cls(path)
+        return cls(path, has_history)
+
+    @property
+    def logs(self) -> list[Path]:
+        return [self.path / name for name in _LOGS]
+
+    def position(self) -> dict[str, Any]:
+        sizes = {log.name: log.stat().st_size if log.exists() else 0 for log in self.logs}
+        return {"folder": self.path.name, "id": _owner(self.path).get("id", ""), "sizes": sizes}
+
+    def metrics(self) -> list[dict[str, Any]]:
+        with (self.path / "metrics.jsonl").open(encoding="utf-8") as file:
+            return [json.loads(line) for line in file]
 
     def log_metrics(self, step: int, metrics: Mapping[str, float]) -> None:
         """Append the step's one object, with its training and validation metrics together."""
@@ -61,6 +104,23 @@ class RunFolder:
                 file.writelines(json.dumps(_finite(record), default=str) + "\n" for record in records)
         except OSError as error:
             raise RunError(f"cannot write to {self.path / name}: {error.strerror}") from error
+
+
+def write_recipe(folder: Path, resolved_config: Mapping[str, Any]) -> None:
+    text = yaml.safe_dump(dict(resolved_config), sort_keys=False, allow_unicode=True)
+    (folder / "config.yaml").write_text(text, encoding="utf-8")
+
+
+def _owner(folder: Path) -> dict[str, Any]:
+    try:
+        return json.loads((folder / _OWNER).read_bytes())
+    except (FileNotFoundError, ValueError):
+        return {}
+
+
+def _way(folder: Path, target: Path | None) -> str | None:
+    """Relative, so that it holds when the two are moved together."""
+    return None if target is None else os.path.relpath(target.resolve(), folder.resolve())
 
 
 def _claim(log_dir: Path) -> Path:

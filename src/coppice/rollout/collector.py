@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from concurrent.futures import Future
+from contextlib import closing
 from typing import Literal
 
 from coppice.config import GenerationConfig
@@ -46,8 +47,8 @@ class Collector:
         ]
         replies: dict[tuple[int, int], tuple[Sample, list[Message], Future[Feedback]]] = {}
         self.console.phase("sampling" if split == "train" else "validating", len(prompts) * samples)
-        with clock.time("generation"):
-            for number, index, sample in self.generator.generate(requests):
+        with clock.time("generation"), closing(self.generator.generate(requests)) as finished:
+            for number, index, sample in finished:
                 prompt = prompts[number]
                 messages = [
                     *prompt.messages,

@@ -30,9 +30,9 @@ class MemoryPlan:
     forward_tokens: int
 
 
-def plan_memory(config: Config, model_config: Any, device: torch.device) -> MemoryPlan:
+def plan_memory(config: Config, model_config: Any, device: torch.device, training: bool) -> MemoryPlan:
     policy, parameters = config.policy, count_parameters(model_config)
-    state = 4 * parameters * (4 + uses_reference(config.loss_fn))
+    state = 4 * parameters * (4 + uses_reference(config.loss_fn) if training else 1)
     per_token = compute_dtype(policy, device).itemsize * _activations_per_token(
         model_config.get_text_config(), policy.activation_checkpointing
     )
@@ -48,7 +48,7 @@ def plan_memory(config: Config, model_config: Any, device: torch.device) -> Memo
     return MemoryPlan(
         parameters=parameters,
         state_bytes=state,
-        activation_bytes=per_token * max(train_tokens, policy.generation.max_model_len),
+        activation_bytes=per_token * max(train_tokens, policy.generation.max_model_len) if training else 0,
         cache_bytes=int(cache if (asked := policy.generation.kv_cache_gb) is None else asked * 1e9),
         device_bytes=total,
         train_tokens=train_tokens,

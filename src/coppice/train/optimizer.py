@@ -2,11 +2,12 @@
 
 import math
 from bisect import bisect_right
-from collections import defaultdict
-from collections.abc import Iterable
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from pathlib import Path
 
 import torch
+from safetensors import safe_open
+from safetensors.torch import save_file
 from torch import Tensor
 from torch.nn import Parameter
 
@@ -14,41 +15,35 @@ from coppice.config import MegatronSchedule, OptimizerPlan, PolicyConfig, Stage
 from coppice.errors import RunError
 
 
-@dataclass(frozen=True)
-class OptimizerState:
-    """All that a resumed run needs. The tensors are the optimizer's own, not copies."""
-
-    tensors: dict[str, Tensor]  # by "<parameter index>.<name>", such as "3.exp_avg"
-    ticks: int
-
-
 class Optimizer:
     """Updates the parameters that require a gradient. `horizon` is the number of ticks in the whole run."""
 
-    def __init__(self, parameters: Iterable[Parameter], policy: PolicyConfig, horizon: int) -> None:
+    def __init__(
+        self, parameters: Mapping[str, Parameter], policy: PolicyConfig, horizon: int, ticks: int = 0
+    ) -> None:
         self._plan = policy.optimizer_plan
         self._max_norm = policy.grad_clip
         self._horizon = horizon
-        self._ticks = 0
+        self._ticks = ticks
+        self._parameters = {name: each for name, each in parameters.items() if each.requires_grad}
         decayed: list[Parameter] = []
         spared: list[Parameter] = []
-        for parameter in filter(lambda parameter: parameter.requires_grad, parameters):
+        for parameter in self._parameters.values():
             if parameter.dtype.itemsize < 4:
                 raise ValueError(
                     f"small updates round away in {parameter.dtype}: keep the weights in float32"
                 )
             (decayed if self._plan.decay_vectors or parameter.ndim > 1 else spared).append(parameter)
-        self._parameters = decayed + spared
         groups = [{"params": decayed}, {"params": spared, "weight_decay": 0.0}]
         self._inner = getattr(torch.optim, self._plan.name)(groups, **self._plan.kwargs, fused=True)
         self._allocate()
 
     def _allocate(self) -> None:
         """Make the state now, by an update of size 0, so that the first step needs what every step needs."""
-        for parameter in self._parameters:
+        for parameter in self._parameters.values():
             parameter.grad = torch.zeros_like(parameter)
         self._update(0.0)
-        for tensor in self.state_dict().tensors.values():
+        for tensor in self._state().values():
             tensor.zero_()
 
     @property
@@ -62,7 +57,7 @@ class Optimizer:
 
     def step(self) -> float:
         """Clip, update and free the gradients. Returns their norm before clipping."""
-        norm = _global_norm([_gradient(parameter) for parameter in self._parameters])
+        norm = _global_norm([_gradient(parameter) for parameter in self._parameters.values()])
         if not math.isfinite(norm):
             raise RunError(
                 f"the gradient's norm is {norm}, so the weights were left as they were. "
@@ -80,23 +75,29 @@ class Optimizer:
         self._inner.step()
         self._inner.zero_grad(set_to_none=True)
 
-    def state_dict(self) -> OptimizerState:
-        states = self._inner.state_dict()["state"]
-        tensors = {f"{index}.{name}": value for index in states for name, value in states[index].items()}
-        return OptimizerState(tensors, self._ticks)
+    def save(self, file: Path) -> None:
+        save_file(self._state(), file)
 
-    def load_state_dict(self, state: OptimizerState) -> None:
-        """Continue from a state of the same parameters. The settings stay those of the recipe."""
-        shapes = {str(index): parameter.shape for index, parameter in enumerate(self._parameters)}
-        states: dict[int, dict[str, Tensor]] = defaultdict(dict)
-        for key, value in state.tensors.items():
-            index, _, name = key.partition(".")
-            # The fused kernels trust these sizes.
-            if index not in shapes or value.shape != (() if name == "step" else shapes[index]):
-                raise RunError(f"the saved optimizer state does not fit this model: {key} is {value.shape}")
-            states[int(index)][name] = value
-        self._inner.load_state_dict(self._inner.state_dict() | {"state": states})
-        self._ticks = state.ticks
+    def load(self, files: Sequence[Path]) -> None:
+        """Take the state of the same parameters, however it is spread over the files."""
+        unfilled = self._state()
+        for file in files:
+            with safe_open(file, "pt") as saved:
+                for key in saved.keys():  # noqa: SIM118
+                    own, value = unfilled.pop(key, None), saved.get_tensor(key)
+                    if own is None or own.shape != value.shape:
+                        raise RunError(f"the optimizer state in {file} does not fit this model: see {key}.")
+                    own.copy_(value)
+        if unfilled:
+            raise RunError(f"the saved optimizer state lacks {next(iter(unfilled))}.")
+
+    def _state(self) -> dict[str, Tensor]:
+        """The optimizer's own tensors, under names such as `model.norm.weight.exp_avg`."""
+        return {
+            f"{name}.{kind}": tensor
+            for name, parameter in self._parameters.items()
+            for kind, tensor in self._inner.state[parameter].items()
+        }
 
 
 def _gradient(parameter: Parameter) -> Tensor:

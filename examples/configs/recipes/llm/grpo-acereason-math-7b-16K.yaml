@@ -22,6 +22,10 @@ data:
     prompt_file: examples/prompts/acemath_qwen_cot.txt
     env_name: math
 
+checks: # the sampler and the trainer agree, throughout and at the end
+  - {metric: train/token_mult_prob_error, stat: median, max: 1.1}
+  - {metric: train/token_mult_prob_error, stat: last, max: 1.1}
+
 checkpointing:
   checkpoint_dir: results/grpo-acereason-math-7b-16K
 

@@ -29,7 +29,7 @@ def describe_check(found: Mapping[str, Any]) -> Iterator[str]:
         yield f"{sample['prompt']}[[ the sampled reply: only this is trained ]]"
         if sample["answer"] is not None:
             yield f"Its gold answer: {sample['answer']}"
-        yield f"\nSteps: {found['steps']:,}"
+        yield f"\nSteps: {found['steps']:,}" if found["steps"] else "\nIt evaluates, and trains nothing."
         yield (
             f"Memory, roughly: {memory['state_gb']:.1f} GB of weights and training state, "
             f"{memory['activations_gb']:.1f} GB of activations, and while sampling up to "

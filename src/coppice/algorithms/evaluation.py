@@ -1,0 +1,178 @@
+"""Scores a model on held-out prompts, with training's own sampler, random numbers and graders."""
+
+import json
+import math
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from statistics import fmean
+from typing import Any
+
+from coppice.algorithms.setup import Setup
+from coppice.config import Config
+from coppice.errors import InputError, RunError
+from coppice.objectives.scores import cons_at_k, interval, pass_at_k
+from coppice.report import Console, Stopwatch
+from coppice.rollout.collector import Collector
+from coppice.runtime.allocator import reusing_memory
+from coppice.runtime.local import LocalSampler
+from coppice.types import Episode, Group
+
+
+@dataclass(frozen=True)
+class Score:
+    score: float
+    interval: tuple[float, float]  # 95%
+    prompts: int  # those that the score is the mean of
+    rows: int  # the distinct ones among them, on which the interval rests
+    cut_off_rate: float
+    unscored: int  # replies
+
+    def __str__(self) -> str:
+        return (
+            f"95% interval {self.interval[0]:.4f} to {self.interval[1]:.4f}, from {self.rows:,} rows; "
+            f"{self.cut_off_rate:.1%} of replies cut off, {self.unscored:,} unscored"
+        )
+
+
+@dataclass(frozen=True)
+class EvalResult(Score):
+    datasets: dict[str, Score]
+    generated_tokens: int
+    seconds: float  # of sampling and grading
+
+
+def evaluate(setup: Setup, console: Console) -> EvalResult:
+    config = setup.recipe.config
+    settings, samples, seed = config.evaluation
+    prompts = setup.data.validation_prompts(config.grpo.max_val_samples, config.grpo.seed)
+    folder = _new_folder(settings.save_path) if settings.save_path else None
+    with setup.environments, reusing_memory():
+        sampler = LocalSampler(config, setup.model_config, setup.chat)
+        for note in sampler.notes:
+            console.note(note)
+        generation = config.policy.generation
+        collector = Collector(sampler.generator, setup.environments, setup.chat, generation, seed, console)
+        clock = Stopwatch()
+        groups = collector.collect(prompts, samples, "validation", 0, clock)
+    if folder:
+        _save(folder, groups, setup)
+
+    by_name = {
+        name: [x for x in groups if x.prompt.dataset == name]
+        for name in (x.name for x in setup.data.validation)
+    }
+    scores = {name: score for name, members in by_name.items() if (score := _score(members, config))}
+    failures = [x.feedback.failure for group in groups for x in group.episodes if x.feedback.failure]
+    if (pooled := _score(groups, config)) is None:
+        raise RunError(f"no prompt has {settings.k_value} scored replies. The first failure: {failures[0]}")
+    if failures:
+        console.warn(f"{len(failures):,} replies could not be scored and are left out, such as {failures[0]}")
+    console.result(
+        f"{config.policy.model_name}: {settings.metric.replace('@k', f'@{settings.k_value}')}, "
+        f"{samples} {'reply' if samples == 1 else 'replies'} a prompt, temperature {generation.temperature:g}",
+        *(f"{name}: {score.score:.4f} ({score})" for name, score in scores.items() if len(by_name) > 1),
+        f"score={pooled.score:.4f} ({round(pooled.score * pooled.prompts, 4)}/{pooled.prompts})",
+        str(pooled),
+        *([f"Replies: {folder}"] if folder else []),
+    )
+    if settings.min_score is not None and pooled.score < settings.min_score - 1e-12:
+        raise RunError(
+            f"the score is {pooled.score:.4f}, below eval.min_score, which is {settings.min_score:g}."
+        )
+    tokens = sum(len(episode.sample.tokens) for group in groups for episode in group.episodes)
+    seconds = sum(clock.metrics("validation").values())
+    return EvalResult(**vars(pooled), datasets=scores, generated_tokens=tokens, seconds=seconds)
+
+
+def _score(groups: Sequence[Group], config: Config) -> Score | None:
+    settings = config.evaluation[0]
+    by_row = defaultdict(list)
+    for group in groups:
+        scored = [episode for episode in group.episodes if episode.feedback.reward is not None]
+        if len(scored) >= settings.k_value:
+            rewards = [episode.feedback.reward or 0.0 for episode in scored]
+            by_row[group.prompt.dataset, group.prompt.row].append(
+                pass_at_k(rewards, settings.k_value)
+                if settings.metric == "pass@k"
+                else cons_at_k(
+                    rewards,
+                    _answers(scored, config.env[group.prompt.env_name].reads_answers),
+                    settings.k_value,
+                )
+            )
+    if not by_row:
+        return None
+    episodes = [episode for group in groups for episode in group.episodes]
+    values = [value for repeats in by_row.values() for value in repeats]
+    return Score(
+        score=math.fsum(values) / len(values),
+        interval=interval([fmean(repeats) for repeats in by_row.values()]),
+        prompts=len(values),
+        rows=len(by_row),
+        cut_off_rate=fmean(episode.sample.stop_reason == "length" for episode in episodes),
+        unscored=sum(episode.feedback.reward is None for episode in episodes),
+    )
+
+
+def _answers(episodes: Sequence[Episode], extracted: bool) -> list[str | None]:
+    """What each reply votes for. A user's function names no answer, so there the whole reply is one."""
+    return [x.feedback.extracted if extracted else x.messages[-1]["content"].strip() for x in episodes]
+
+
+def _new_folder(save_path: str) -> Path:
+    folder = Path(save_path).expanduser()
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        # A model's folder has a config.json too.
+        if (folder / "config.json").exists() and not (folder / "evaluation_data.json").exists():
+            raise InputError.at(
+                "eval.save_path", f"{folder} has a config.json of its own. Choose another folder."
+            )
+        (folder / "evaluation_data.json").touch()
+    except OSError as error:
+        message = f"cannot write to {folder}: {error.strerror}. Choose another folder."
+        raise InputError.at("eval.save_path", message) from error
+    return folder
+
+
+def _save(folder: Path, groups: Sequence[Group], setup: Setup) -> None:
+    config = setup.recipe.config
+    settings, samples, seed = config.evaluation
+    summary = {
+        "model_name": config.policy.model_name,
+        "dataset_name": " + ".join(rows.name for rows in setup.data.validation),
+        **settings.model_dump(include={"metric", "k_value"}),
+        "num_tests_per_prompt": samples,
+        "seed": seed,
+        **config.policy.generation.model_dump(include={"temperature", "top_p", "top_k", "max_new_tokens"}),
+    }
+    files = {
+        "evaluation_data.json": {"evaluation_data": list(_records(groups, setup))},
+        "config.json": summary,
+    }
+    try:
+        for name, contents in files.items():
+            (folder / name).write_text(json.dumps(contents, indent=1, default=str), encoding="utf-8")
+    except OSError as error:
+        raise RunError(f"cannot write to {folder}: {error.strerror}") from error
+
+
+def _records(groups: Sequence[Group], setup: Setup) -> Iterator[dict[str, Any]]:
+    pairs = ((group.prompt, episode) for group in groups for episode in group.episodes)
+    for index, (prompt, episode) in enumerate(pairs):
+        yield {
+            "prompt": setup.chat.tokenizer.decode(prompt.tokens),
+            "response": episode.messages[-1]["content"],
+            "reward": episode.feedback.reward,
+            "message_log": episode.messages,
+            "extra_env_info": {"ground_truth": prompt.answer},
+            "sample_index": index,
+            "dataset": prompt.dataset,
+            "row": prompt.row,
+            "extracted": episode.feedback.extracted,
+            "stop_reason": episode.sample.stop_reason,
+            "num_tokens": len(episode.sample.tokens),
+            "failure": episode.feedback.failure,
+        }

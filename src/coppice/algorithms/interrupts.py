@@ -1,0 +1,50 @@
+"""Turns Ctrl-C and SIGTERM into an exception, at a moment when the weights are those of a whole step."""
+
+import os
+import signal
+import threading
+from contextlib import suppress
+from typing import Any, Self
+
+from coppice.errors import Interrupted
+
+
+class Interrupts:
+    """Only a program's main thread gets signals. In any other, this does nothing."""
+
+    def __init__(self) -> None:
+        self.received: str | None = None
+        self._held = False
+        self._previous: dict[int, Any] = {}
+
+    def __enter__(self) -> Self:
+        if threading.current_thread() is threading.main_thread():
+            for number in (signal.SIGINT, signal.SIGTERM):
+                self._previous[number] = signal.signal(number, self._handle)
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        for number, handler in self._previous.items():
+            signal.signal(number, signal.SIG_DFL if handler is None else handler)
+
+    def hold(self) -> None:
+        self._held = True
+
+    def release(self) -> None:
+        self._held = False
+        if self.received:
+            self._interrupt()
+
+    def _handle(self, number: int, _: object) -> None:
+        if self.received:
+            if number == signal.SIGINT:  # schedulers repeat SIGTERM without meaning anything by it
+                raise KeyboardInterrupt
+            return
+        self.received = "Ctrl-C" if number == signal.SIGINT else "SIGTERM"
+        with suppress(OSError):  # not through the console, which this thread may be in the middle of
+            os.write(2, b"\nStopping at a whole step. Press Ctrl-C to quit at once, without saving.\n")
+        if not self._held:
+            self._interrupt()
+
+    def _interrupt(self) -> None:
+        raise Interrupted(f"stopped by {self.received}.")

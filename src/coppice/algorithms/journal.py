@@ -1,0 +1,193 @@
+"""What a run leaves on disk as it goes, where it picks up, and when it stops. The same for any loop."""
+
+import math
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass, field
+from importlib.metadata import version
+from pathlib import Path
+from time import time
+from typing import Any, Protocol, Self
+
+from coppice.algorithms.interrupts import Interrupts
+from coppice.algorithms.resume import find_resume, identity
+from coppice.algorithms.setup import Setup
+from coppice.checkpoints.directory import Directory
+from coppice.checkpoints.format import OPTIMIZER, Checkpoint, Manifest, Purpose
+from coppice.checkpoints.saver import Saver
+from coppice.errors import Interrupted
+from coppice.report import Console, RunFolder
+from coppice.report.folder import write_recipe
+
+# Until a save has been timed, the time limit assumes a slow disk. It also leaves some seconds for exiting.
+SLOW_DISK_BYTES_PER_SECOND = 2e8
+EXIT_SECONDS = 2.0
+_PACKAGES = ("coppice", "torch", "transformers")
+_STEP_TIME, _VALIDATION_TIME = "timing/train/total_step_time", "timing/validation/total_validation_time"
+
+
+class Trainable(Protocol):
+    """What is being trained. `save` runs in another thread, while the weights stand still."""
+
+    state_bytes: int
+
+    def probe(self) -> list[float]: ...
+
+    def save(self, model_folder: Path, optimizer_folder: Path | None) -> None: ...
+
+
+@dataclass(frozen=True)
+class _Whole:
+    """How things stood when a step had ended."""
+
+    step: int = 0
+    metrics: dict[str, float] = field(default_factory=dict)
+    state: dict[str, Any] = field(default_factory=dict)
+    logs: dict[str, Any] = field(default_factory=dict)
+
+
+class Journal:
+    """Entering claims the checkpoint folder and finds what to continue from, which needs no weights."""
+
+    def __init__(self, setup: Setup, steps: int, console: Console, launched: float) -> None:
+        """`launched` is the `time.time()` from which `checkpoint_must_save_by` counts."""
+        self.resumed: Checkpoint | None = None
+        self._setup, self._steps, self._console = setup, steps, console
+        self._settings = settings = setup.recipe.config.checkpointing
+        self._directory = Directory(settings.checkpoint_dir)
+        self._saver, self._interrupts = Saver(self._directory, settings), Interrupts()
+        timed = settings.enabled and settings.seconds_to_save is not None
+        self._deadline = launched + (settings.seconds_to_save or 0) if timed else math.inf
+        self._longest = dict.fromkeys((_STEP_TIME, _VALIDATION_TIME), 0.0)
+        self._whole, self._saved_step = _Whole(), 0
+
+    @property
+    def step(self) -> int:
+        """The last whole one."""
+        return self._whole.step
+
+    @property
+    def state(self) -> dict[str, Any]:
+        """What the loop recorded of itself at that step."""
+        return self._whole.state
+
+    @property
+    def model_path(self) -> Path | None:
+        return self._directory.step(self._saved_step) if self._saved_step else None
+
+    def __enter__(self) -> Self:
+        recipe, owner = self._setup.recipe, None
+        with ExitStack() as exits:
+            if self._settings.enabled:
+                exits.enter_context(self._directory.claimed())
+                owner = self._directory.path
+                self._pick_up()
+            self.folder = RunFolder.create(
+                recipe.config.logger.log_dir, recipe.resolved, owner, self._whole.logs
+            )
+            self._exits = exits.pop_all()
+        if self.resumed and not self.folder.has_history:
+            self._console.warn(
+                f"The logs of the earlier steps were not found, so {self.folder.path} lacks them."
+            )
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._exits.close()
+
+    def _pick_up(self) -> None:
+        self._identity = identity(self._setup)
+        self.resumed, damaged = find_resume(self._setup, self._identity)
+        for path, fault in damaged.items():
+            self._console.warn(f"{path} is damaged: {fault}. It is now {self._directory.set_aside(path)}.")
+        if self.resumed:
+            saved = self.resumed.manifest
+            self._whole = _Whole(saved.step, saved.metrics, saved.state, saved.logs)
+            self._saved_step = saved.step
+            verb = "Resuming from" if saved.step < self._steps else "This run is already complete, at"
+            self._console.note(f"{verb} step {saved.step}: {self.resumed.path}")
+
+    def keep(self, trainable: Trainable, loop: Callable[[], None]) -> None:
+        """Run the loop, and see its last whole step saved whether it ends or is interrupted."""
+        self._trainable = trainable
+        self._console.begin(self._steps, self.step + 1)
+        with self._interrupts, self._saves_finishing():
+            try:
+                loop()
+                self._interrupts.hold()
+            except Interrupted:
+                if not self._settings.enabled:
+                    raise
+            self._save("stop")
+        if self._interrupts.received and self.step < self._steps:
+            saved = (
+                f"Saved {self.model_path}; the same command continues" if self.step else "No step had ended"
+            )
+            raise Interrupted(f"stopped by {self._interrupts.received}. {saved}.")
+
+    @contextmanager
+    def _saves_finishing(self) -> Iterator[None]:
+        """A save that is under way outlasts a failure of the loop, but not a second Ctrl-C."""
+        try:
+            yield
+        except Exception:
+            self._saver.finish()
+            raise
+        self._saver.finish()
+
+    def steps(self) -> Iterator[int]:
+        """The steps that remain, for as long as there is time for another one and a save."""
+        for step in range(self.step + 1, self._steps + 1):
+            yield step
+            saving = (
+                1.5 * self._saver.longest_seconds or self._trainable.state_bytes / SLOW_DISK_BYTES_PER_SECOND
+            )
+            if time() + sum(self._longest.values()) + saving + EXIT_SECONDS >= self._deadline:
+                return
+
+    def before_update(self) -> None:
+        """From here until the step is recorded, the weights belong to no whole step."""
+        self._saver.release_tensors()
+        if self._settings.enabled:
+            self._interrupts.hold()
+
+    def record(self, step: int, metrics: dict[str, float], state: dict[str, Any]) -> None:
+        """Log a step that has ended, and save it if that is due. `state` is JSON, and a copy."""
+        self.folder.log_metrics(step, metrics)
+        if step:
+            self._console.step(step, metrics)
+        if _VALIDATION_TIME in metrics:
+            self._console.validation(step, metrics)
+        self._whole = _Whole(step, metrics, state, self.folder.position())
+        validating = metrics.get(_VALIDATION_TIME, 0.0)
+        for name, seconds in (
+            (_VALIDATION_TIME, validating),
+            (_STEP_TIME, metrics.get(_STEP_TIME, 0) - validating),
+        ):
+            self._longest[name] = max(self._longest[name], seconds)
+        if step % self._settings.save_period == 0 or step == self._steps:
+            self._save("ranked")
+        elif self._settings.ft_save_period and step % self._settings.ft_save_period == 0:
+            self._save("recovery")
+        self._interrupts.release()
+
+    def _save(self, purpose: Purpose) -> None:
+        whole = self._whole
+        if not self._settings.enabled or whole.step == self._saved_step:
+            return
+        manifest = Manifest(
+            step=whole.step,
+            purpose=purpose,
+            metrics={name: value for name, value in whole.metrics.items() if math.isfinite(value)},
+            identity=self._identity,
+            versions={name: version(name) for name in _PACKAGES},
+            logs=whole.logs,
+            state=whole.state,
+            probe=self._trainable.probe(),
+        )
+        self._saver.start(manifest, self._write, self.folder.logs)
+        self._saved_step = whole.step
+
+    def _write(self, folder: Path) -> None:
+        write_recipe(folder, self._setup.recipe.resolved)
+        self._trainable.save(folder, folder / OPTIMIZER if self._settings.save_optimizer else None)

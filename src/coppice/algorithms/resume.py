@@ -1,0 +1,80 @@
+"""Whether the checkpoints in a recipe's folder are this same run's, and so may be continued."""
+
+import json
+from collections.abc import Iterator
+from pathlib import Path
+
+from coppice.algorithms.setup import Setup
+from coppice.checkpoints.directory import KEY, Directory
+from coppice.checkpoints.format import Checkpoint, checksum
+from coppice.config import Config
+from coppice.config.ignored import expand, unselected_blocks
+from coppice.config.tree import key_of, leaves, within
+from coppice.errors import InputError
+
+# What changes no update: when a run ends, what it reports, and how its work is laid out.
+_FREE = {
+    "": "checkpointing checks cluster eval logger",
+    "grpo": """max_num_epochs max_num_steps max_val_samples val_at_end val_at_start
+        val_num_generations_per_prompt val_period val_start_at""",
+    "policy": """dtensor_cfg dynamic_batching generation.kv_cache_gb logprob_batch_size
+        megatron_cfg.activation_checkpointing sequence_packing train_micro_batch_size""",
+    "data": "num_workers",
+}
+# These count by what they name, in `identity`, so that a file may move.
+_BY_CONTENT = {"": "env", "data": "default train validation", "policy": "model_name tokenizer"}
+
+
+def identity(setup: Setup) -> dict[str, str]:
+    model = setup.recipe.config.policy.model_name
+    if Path(model).is_dir():
+        files = [
+            path for kind in ("config.json", "*.safetensors", "*.bin") for path in Path(model).glob(kind)
+        ]
+        model = f"files with hash {checksum(sorted(files))[:16]}"
+    found = {"policy.model_name": model, "policy.tokenizer": f"hash {setup.chat.fingerprint}"}
+    for role, sets in (("train", setup.data.train), ("validation", setup.data.validation)):
+        for index, rows in enumerate(sets):
+            weight = f" and weight {rows.entry.weight:g}" if rows.entry.weight else ""
+            found[f"data.{role}[{index}]"] = f"{len(rows)} rows with hash {rows.fingerprint}{weight}"
+            parts = setup.environments.rewards(rows.env_name)
+            found[f"env.{rows.env_name}"] = " + ".join(f"{x.weight:g} x {x.name} ({x.source})" for x in parts)
+    return found
+
+
+def find_resume(setup: Setup, own: dict[str, str]) -> tuple[Checkpoint | None, dict[Path, str]]:
+    """The checkpoint to continue from, and the damaged ones after it. `own` is this run's identity."""
+    directory = Directory(setup.recipe.config.checkpointing.checkpoint_dir)
+    checkpoint, damaged = directory.latest_whole()
+    afresh = f"To start afresh, set {KEY} to a new folder."
+    if checkpoint is None:
+        if damaged:
+            faults = "".join(f"\n  {path.name}: {fault}" for path, fault in damaged.items())
+            message = (
+                f"no checkpoint in {directory.path} is whole:{faults}\nRestore one to continue. {afresh}"
+            )
+            raise InputError.at(KEY, message)
+        return None, {}
+    before = _settings(checkpoint.recipe().config) | checkpoint.manifest.identity
+    if changes := "".join(_changes(before, _settings(setup.recipe.config) | own)):
+        message = (
+            f"{directory.path} holds a different run. Since {checkpoint.path.name}, these changed:{changes}\n"
+            f"To continue that run, undo them. {afresh}\n"
+            f"To branch from its weights, also set policy.model_name={checkpoint.path}"
+        )
+        raise InputError.at(KEY, message)
+    return checkpoint, damaged
+
+
+def _settings(config: Config) -> dict[str, str]:
+    tree = config.model_dump(mode="json")
+    skipped = [*expand(_FREE), *expand(_BY_CONTENT), *unselected_blocks(tree)]
+    return {
+        key_of(path): json.dumps(value) for path, value in leaves(tree) if not within(key_of(path), *skipped)
+    }
+
+
+def _changes(before: dict[str, str], now: dict[str, str]) -> Iterator[str]:
+    for key in before | now:
+        if before.get(key) != now.get(key):
+            yield f"\n  {key}: was {before.get(key, 'absent')}, is now {now.get(key, 'absent')}"

@@ -1,0 +1,1 @@
+"""Checkpoints on disk: their format, the folder that holds them, and exports."""

@@ -1,0 +1,114 @@
+"""A run's `checkpoint_dir`: which steps it holds, which stay, and who may write there."""
+
+import re
+import shutil
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+from filelock import FileLock, Timeout
+
+from coppice.checkpoints.format import Checkpoint, Damaged, sync
+from coppice.config import CheckpointingConfig
+from coppice.config.metrics import logged_name
+from coppice.errors import InputError
+
+KEY = "checkpointing.checkpoint_dir"
+# A folder with this prefix is being written or removed, so a kill never leaves half a `step_N`.
+_IN_TRANSIT = ".unfinished_"
+
+
+class Directory:
+    def __init__(self, path: str | Path) -> None:
+        self.path = Path(path).expanduser()
+
+    def step(self, number: int) -> Path:
+        return self.path / f"step_{number}"
+
+    def steps(self) -> list[Path]:
+        """Newest first."""
+        matches = filter(
+            None, (re.fullmatch("step_([0-9]+)", path.name) for path in self.path.glob("step_*"))
+        )
+        return [self.path / match[0] for match in sorted(matches, key=lambda match: -int(match[1]))]
+
+    def checkpoints(self) -> list[Checkpoint]:
+        """Those whose manifest is sound, newest first."""
+        found = []
+        for path in self.steps():
+            with suppress(Damaged):
+                found.append(Checkpoint.open(path))
+        return found
+
+    def latest_whole(self) -> tuple[Checkpoint | None, dict[Path, str]]:
+        """The newest checkpoint that is undamaged, and what is wrong with each newer one."""
+        damaged: dict[Path, str] = {}
+        for path in self.steps():
+            try:
+                checkpoint = Checkpoint.open(path)
+                checkpoint.verify()
+                return checkpoint, damaged
+            except Damaged as error:
+                damaged[path] = str(error)
+        return None, damaged
+
+    @contextmanager
+    def claimed(self) -> Iterator[None]:
+        """Keep other runs out. The system lifts the lock if this process dies."""
+        lock = FileLock(self.path / ".lock")
+        try:
+            self.path.mkdir(parents=True, exist_ok=True)
+            lock.acquire(timeout=0)
+        except Timeout:
+            message = f"another run is writing to {self.path}. Wait for it, or choose another folder."
+            raise InputError.at(KEY, message) from None
+        except OSError as error:
+            message = f"cannot write to {self.path}: {error.strerror}. Choose another folder."
+            raise InputError.at(KEY, message) from error
+        try:
+            for leftover in self.path.glob(f"{_IN_TRANSIT}*"):
+                shutil.rmtree(leftover, ignore_errors=True)
+            yield
+        finally:
+            lock.release()
+
+    def set_aside(self, damaged: Path) -> Path:
+        """Out of the way of the step that will be saved again, but not deleted."""
+        aside = damaged
+        while aside.exists():
+            aside = aside.with_name(f"damaged_{aside.name}")
+        return damaged.rename(aside)
+
+    def prune(self, settings: CheckpointingConfig) -> None:
+        found = self.checkpoints()
+        ranked = best_first([each for each in found if each.manifest.purpose == "ranked"], settings)
+        period = settings.ft_save_period
+        recovery = [each for each in found if period and each.manifest.step % period == 0]
+        kept = [found[0], *ranked[: settings.keep_top_k], *recovery[: settings.ft_keep_latest_k or 0]]
+        for path in {each.path for each in found} - {each.path for each in kept}:
+            shutil.rmtree(path.rename(path.with_name(_IN_TRANSIT + path.name)))
+
+
+@contextmanager
+def appearing_whole(target: Path) -> Iterator[Path]:
+    """A folder to fill. It becomes `target` when the block ends, or goes if the block fails."""
+    staging = target.with_name(_IN_TRANSIT + target.name)
+    shutil.rmtree(staging, ignore_errors=True)
+    try:
+        staging.mkdir(parents=True)
+        yield staging
+        staging.rename(target)
+        sync([target.parent])
+    finally:
+        shutil.rmtree(staging, ignore_errors=True)
+
+
+def best_first(checkpoints: Sequence[Checkpoint], settings: CheckpointingConfig) -> list[Checkpoint]:
+    """One without the metric ranks below all that have it, and of two that tie the newer wins."""
+    name, sign = logged_name(settings.metric_name or ""), 1 if settings.higher_is_better else -1
+
+    def rank(checkpoint: Checkpoint) -> tuple[bool, float, int]:
+        metrics = checkpoint.manifest.metrics
+        return name in metrics, sign * metrics.get(name, 0.0), checkpoint.manifest.step
+
+    return sorted(checkpoints, key=rank, reverse=True)

@@ -1,0 +1,129 @@
+"""One step's folder: data files only, and a manifest that lists each with its checksum."""
+
+import json
+import os
+from collections.abc import Iterable
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path, PurePosixPath
+from typing import Any, Literal, Self
+
+import xxhash
+from pydantic import BaseModel, ConfigDict
+
+from coppice.config import Recipe, load_recipe
+from coppice.errors import InputError
+
+FORMAT = 1
+MANIFEST = "checkpoint.json"
+RECIPE = "config.yaml"
+OPTIMIZER = "optimizer"  # a folder of safetensors files, as many as there were writers
+_BLOCK_BYTES = 2**20
+
+# Why a step was saved, which decides how long it stays: to be ranked by its metric, for recovery, or to stop.
+Purpose = Literal["ranked", "recovery", "stop"]
+
+
+class Damaged(Exception):
+    """What is wrong with a step's folder."""
+
+
+class Manifest(BaseModel):
+    model_config = ConfigDict(frozen=True)
+
+    step: int
+    purpose: Purpose
+    metrics: dict[str, float]
+    identity: dict[str, str]  # recipe key -> what that model, dataset or reward was, by content
+    versions: dict[str, str]
+    logs: dict[str, Any]  # where the logs stood
+    state: dict[str, Any]  # the loop's own
+    probe: list[float]  # logprobs from the live model, for an export to be checked against
+    files: dict[str, str] = {}  # path -> checksum
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    path: Path
+    manifest: Manifest
+
+    @classmethod
+    def open(cls, path: Path) -> Self:
+        """Read the manifest. `verify` reads the rest."""
+        try:
+            stored = json.loads((path / MANIFEST).read_bytes())
+            if stored["format"] > FORMAT:
+                message = f"{path} has format {stored['format']}, newer than {FORMAT}. Upgrade Coppice."
+                raise InputError.at("", message)
+            if stored["checksum"] != _digest(stored["contents"]):
+                raise Damaged(f"{MANIFEST} has changed since it was saved")
+            manifest = Manifest.model_validate(stored["contents"])
+        except FileNotFoundError:
+            raise Damaged(f"it has no {MANIFEST}") from None
+        except (ValueError, KeyError, TypeError, RecursionError):
+            raise Damaged(f"{MANIFEST} cannot be read") from None
+        except OSError as error:  # such as a lack of permission, which says nothing against the checkpoint
+            raise _unreadable(error) from error
+        if any(name.startswith("/") or ".." in PurePosixPath(name).parts for name in manifest.files):
+            raise Damaged(f"{MANIFEST} lists a file outside its folder")
+        return cls(path, manifest)
+
+    def verify(self) -> None:
+        for name, expected in self.manifest.files.items():
+            try:
+                if checksum([self.path / name]) != expected:
+                    raise Damaged(f"{name} has changed since it was saved")
+            except FileNotFoundError:
+                raise Damaged(f"{name} is missing") from None
+            except OSError as error:
+                raise _unreadable(error) from error
+
+    def recipe(self) -> Recipe:
+        return load_recipe(self.path / RECIPE)
+
+    @property
+    def optimizer_files(self) -> list[Path]:
+        return [self.path / name for name in self.manifest.files if name.startswith(f"{OPTIMIZER}/")]
+
+    @property
+    def model_files(self) -> list[str]:
+        return [
+            name for name in self.manifest.files if name != RECIPE and not name.startswith(f"{OPTIMIZER}/")
+        ]
+
+
+def seal(folder: Path, manifest: Manifest) -> None:
+    """Add the manifest of the files that are now in `folder`, and wait until all of it is on disk."""
+    files = {
+        path.relative_to(folder).as_posix(): checksum([path]) for path in folder.rglob("*") if path.is_file()
+    }
+    contents = manifest.model_dump() | {"files": dict(sorted(files.items()))}
+    stored = {"format": FORMAT, "checksum": _digest(contents), "contents": contents}
+    (folder / MANIFEST).write_text(json.dumps(stored, indent=1), encoding="utf-8")
+    sync([*folder.rglob("*"), folder])
+
+
+def checksum(files: Iterable[Path]) -> str:
+    digest = xxhash.xxh3_128()
+    for path in files:
+        with path.open("rb") as file:
+            for block in iter(partial(file.read, _BLOCK_BYTES), b""):
+                digest.update(block)
+    return digest.hexdigest()
+
+
+def sync(paths: Iterable[Path]) -> None:
+    for path in paths:
+        descriptor = os.open(path, os.O_RDONLY)
+        try:
+            os.fsync(descriptor)
+        finally:
+            os.close(descriptor)
+
+
+def _digest(contents: Any) -> str:
+    return xxhash.xxh3_128_hexdigest(json.dumps(contents, sort_keys=True).encode())
+
+
+def _unreadable(error: OSError) -> InputError:
+    return InputError.at("", f"cannot read {error.filename}: {error.strerror}.")

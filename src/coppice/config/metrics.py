@@ -1,0 +1,61 @@
+"""The metrics that a recipe may name, to rank checkpoints by or to check a run against."""
+
+import re
+from collections.abc import Iterator
+from difflib import get_close_matches
+from typing import Literal
+
+from pydantic import Field
+
+from coppice.config.section import Section, key
+from coppice.errors import Problem
+
+_OUTCOMES = "num_prompts num_unscored truncation_rate"
+_PER_DATASET = f"{_OUTCOMES} reward mean_gen_tokens_per_sample groups_with_signal"
+_VALIDATION = f"{_OUTCOMES} accuracy avg_length pass_k"
+# Each but the timings also has `rewards/<name>`. `*` stands for a dataset's name.
+METRICS = {
+    "train": f"""{_PER_DATASET} advantages/max advantages/mean advantages/min advantages/sum approx_entropy
+        baseline_reward/pct_0 baseline_reward/pct_1 baseline_reward/pct_mixed gen_kl_error global_valid_seqs
+        global_valid_toks grad_norm is_oob_ratio js_divergence_error kl_penalty loss lr
+        max_gen_tokens_per_sample max_seq_mult_prob_error mean_prompt_length mean_seq_mult_prob_error
+        mean_total_tokens_per_sample min_seq_mult_prob_error natural_termination_rate num_valid_samples
+        policy_kl_error probs_ratio probs_ratio_clamped probs_ratio_clamped_max probs_ratio_clamped_min
+        probs_ratio_max probs_ratio_min sampling_importance_ratio token_mult_prob_error total_num_tokens""",
+    "train-*": _PER_DATASET,
+    "validation": _VALIDATION,
+    "validation-*": _VALIDATION,
+    "timing": """train/data_processing train/generation train/policy_and_reference_logprobs
+        train/policy_training train/reward_calculation train/total_step_time validation/generation
+        validation/reward_calculation validation/total_validation_time""",
+}
+
+
+class MetricCheck(Section):
+    metric: str = Field(description="Its name in `metrics.jsonl`, such as `train/reward`.")
+    stat: Literal["mean", "median", "last"] = key("mean", "What to take of its values in the range.")
+    from_step: int = key(1, "The range's first step. Negative steps count from the end: -1 is the last.")
+    to_step: int = key(-1, "The range's last step.")
+    min: float | None = key(None, "The least that passes.")
+    max: float | None = key(None, "The most that passes.")
+
+
+def logged_name(metric_name: str) -> str:
+    """`checkpointing.metric_name` as metrics.jsonl has it."""
+    split, _, name = metric_name.partition(":")
+    if split == "train":
+        return f"train/{name}"
+    if name in ("reward", "total_reward/mean"):  # NeMo RL logs the accuracy under these names too
+        return "validation/accuracy"
+    if of_set := re.fullmatch(f"(validation-.+?)[/_]({_VALIDATION.replace(' ', '|')}|rewards/.+)", name):
+        return "/".join(of_set.groups())
+    return f"validation/{name}"
+
+
+def unknown_metric(key: str, metric: str) -> Iterator[Problem]:
+    prefix, _, name = metric.partition("/")
+    names = METRICS.get(re.sub("-.+", "-*", prefix), "").split()
+    if name not in names and not (names and name.startswith("rewards/")):
+        pooled = [f"{group}/{each}" for group in ("train", "validation") for each in METRICS[group].split()]
+        near = get_close_matches(metric, [f"{prefix}/{each}" for each in names] or pooled, 1, 0)
+        yield Problem(key, f"no run logs {metric}. Did you mean {near[0]}?")

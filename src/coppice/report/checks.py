@@ -1,0 +1,27 @@
+"""A recipe's `checks`, against the metrics that its run logged."""
+
+import math
+from collections.abc import Callable, Mapping, Sequence
+from operator import itemgetter
+from statistics import fmean, median
+
+from coppice.config import MetricCheck
+
+_STATS: dict[str, Callable[[list[float]], float]] = {"mean": fmean, "median": median, "last": itemgetter(-1)}
+
+
+def judge(check: MetricCheck, steps: Sequence[Mapping[str, float | None]]) -> tuple[bool, str]:
+    """Whether the run passes, and a line that says why. A value that is missing or not a number fails."""
+    end = int(steps[-1]["step"] or 0) + 1 if steps else 0
+    first, last = (step + end if step < 0 else step for step in (check.from_step, check.to_step))
+    values = [
+        each[check.metric] for each in steps if check.metric in each and first <= (each["step"] or 0) <= last
+    ]
+    subject = f"{check.stat} of {check.metric} in steps {first} to {last}"
+    numbers = [value for value in values if value is not None]
+    if not values or len(numbers) < len(values):
+        return False, f"{subject}: {'a value is not finite' if values else 'nothing was logged'}"
+    value = _STATS[check.stat](numbers)
+    low, high = -math.inf if check.min is None else check.min, math.inf if check.max is None else check.max
+    bounds = [f"at least {low:g}"] * (low > -math.inf) + [f"at most {high:g}"] * (high < math.inf)
+    return low <= value <= high, f"{subject} is {value:.6g}, and should be {' and '.join(bounds)}"

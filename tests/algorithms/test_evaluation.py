@@ -1,0 +1,233 @@
+import csv
+import json
+import os
+import re
+import runpy
+import sys
+import threading
+from functools import partial
+from http.server import SimpleHTTPRequestHandler, ThreadingHTTPServer
+from pathlib import Path
+from statistics import fmean
+
+import pytest
+import torch
+from transformers import AutoTokenizer
+
+import coppice
+from coppice.config import load_recipe
+from coppice.generate import Generator
+from coppice.types import Sample
+from tests.runs import ROOT, hashed, lines, questions, rollouts, write_rows
+from tests.tiny import load_stock, tiny_tokenizer
+
+SHORT = ["generation.max_new_tokens=6", "eval.save_path=scores"]
+CHOICES = {"Question": "Which?", "A": "no", "B": "yes", "C": "nor", "D": "not", "Answer": "B", "Subject": "x"}
+BENCHMARKS = {
+    "math_eval": {"Question": "1+1?", "Answer": "2"},
+    "mmlu": CHOICES,
+    "mmlu_zh_cn": CHOICES,
+    "mmlu_pro": {"question": "Which?", "options": '["no", "yes", "nor"]', "answer": "B", "category": "x"},
+    "gpqa_eval": {"Question": "Which?", "Correct Answer": "yes"}
+    | {f"Incorrect Answer {n}": "no" for n in "123"},
+    "eval": {"problem": "1+1?", "answer": "2"},
+    "local_eval": {"Question": "1+1?", "Answer": "2"},
+}
+
+
+def saved():
+    return json.loads(Path("scores/evaluation_data.json").read_text())["evaluation_data"]
+
+
+def write_csv(name, rows):
+    with open(name, "w", newline="") as file:
+        csv.writer(file).writerows([rows[0], *(row.values() for row in rows)])
+    return name
+
+
+@pytest.fixture
+def scripted(monkeypatch):
+    """Replaces sampling by a function from a prompt's text and a reply's index to the reply."""
+    tokenizer = tiny_tokenizer()
+
+    def scripted(reply):
+        def generate(_, requests):
+            for number, request in enumerate(requests):
+                for index in range(request.samples):
+                    text = reply(tokenizer.decode(request.prompt), index)
+                    yield (
+                        number,
+                        index,
+                        Sample(tokenizer.encode(text), [], "stop_token" if text else "length"),
+                    )
+
+        monkeypatch.setattr(Generator, "generate", generate)
+
+    return scripted
+
+
+def test_a_checkpoint_scores_what_training_logged_under_either_kind_of_recipe(recipe, capsys):
+    sampling = {"temperature": 0.8, "top_p": 0.9}
+    written = recipe(grpo={"val_num_generations_per_prompt": 3, "seed": 5}, policy={"generation": sampling})
+    result = coppice.run(written, reward=hashed)
+    logged = result.metrics[-1]["validation/accuracy"]
+    assert logged != result.metrics[0]["validation/accuracy"]
+    assert coppice.evaluate(written, model=result.model_path, reward=hashed).score == pytest.approx(logged)
+
+    same = [f"generation.{name}={value}" for name, value in sampling.items()]
+    same += ["eval.num_tests_per_prompt=3", "eval.seed=5", "data.dataset_name=held.jsonl", *SHORT]
+    assert coppice.evaluate(model=result.model_path, reward=hashed, overrides=same).score == pytest.approx(
+        logged
+    )
+    last = [line["messages"] for line in rollouts(result, "validation") if line["step"] == 6]
+    assert [line["message_log"] for line in saved()] == last
+    assert f"score={logged:.4f} (" in capsys.readouterr().out
+
+
+def test_greedy_answers_to_gsm8k_equal_stock_generate(shared, workdir):
+    name, data = "HuggingFaceTB/SmolLM2-135M-Instruct", shared / "math" / "gsm8k_test.jsonl"
+    rows = lines(data)[:4]
+    overrides = ["generation.max_new_tokens=24", "eval.save_path=scores", "data.dataset_name=gsm8k"]
+    coppice.evaluate(model=name, overrides=[*overrides, f"data.data_path={write_rows('test.jsonl', rows)}"])
+    tokenizer = AutoTokenizer.from_pretrained(name, padding_side="left")
+    chats = [[{"role": "user", "content": row["question"]}] for row in rows]
+    batch = tokenizer.apply_chat_template(
+        chats, add_generation_prompt=True, padding=True, return_tensors="pt"
+    )
+    with torch.no_grad():
+        tokens = load_stock(name).generate(**batch, max_new_tokens=24, do_sample=False)
+    expected = tokenizer.batch_decode(tokens[:, batch["input_ids"].shape[1] :], skip_special_tokens=True)
+    assert [line["response"] for line in saved()] == expected
+
+
+@pytest.mark.parametrize(
+    ("metric", "k", "score"), [("pass", 1, 1 / 4), ("pass", 2, 5 / 12), ("cons", 3, 1 / 4)]
+)
+def test_scores_match_a_hand_count(workdir, tiny_model, scripted, command, metric, k, score):
+    """Row 0 gets 5, 0, 5, 0 and row 1 nothing right. Of row 0's four triples, two have a majority of 0."""
+    scripted(lambda prompt, index: ["5", "0", "5", "0"][index] if "q0" in prompt else ["5", ""][index % 2])
+    status, out, _ = command(
+        *("eval", "eval", f"generation.model_name={tiny_model}", "generation.temperature=1", "data.repeat=3"),
+        *(
+            f"eval.metric={metric}@k",
+            f"eval.k_value={k}",
+            "eval.num_tests_per_prompt=4",
+            "eval.min_score=0.3",
+        ),
+        f"data.dataset_name={write_rows('rows.jsonl', questions(2))}",
+    )
+    assert f"score={score:.4f} ({round(6 * score, 4)}/6)\n" in out
+    assert re.search(r"95% interval 0\.\d+ to 0\.\d+, from 2 rows; 25.0% of replies cut off", out)
+    assert status == (score < 0.3)
+
+
+def test_replies_that_cannot_be_scored_are_counted_and_left_out(workdir, tiny_model, capsys):
+    def reward(response, answer):
+        return None if answer == "0" else hashed(response)
+
+    result = coppice.evaluate(model=tiny_model, validation=questions(4), reward=reward, overrides=SHORT)
+    assert (result.prompts, result.unscored) == (3, 1)
+    assert result.score == pytest.approx(fmean(line["reward"] for line in saved()[1:]))
+    assert "could not be scored" in capsys.readouterr().err
+    with pytest.raises(coppice.RunError, match="no prompt has"):
+        coppice.evaluate(model=tiny_model, validation=questions(1), reward=reward, overrides=SHORT)
+
+
+@pytest.mark.parametrize("name", BENCHMARKS)
+def test_nemo_rls_own_recipe_grades_a_local_copy(shared, workdir, tiny_model, scripted, name):
+    Path("examples").symlink_to(ROOT / "examples")
+    scripted(
+        lambda prompt, _: (
+            "Answer: " + [*re.findall(r"([A-J])\) yes", prompt), "2"][0] if "?" in prompt else "Z"
+        )
+    )
+    row = BENCHMARKS[name]
+    rows = [row | {next(iter(row)): question} for question in ("One?", "Two?", "Three?", "Four")]
+    overrides = [f"data.data_path={write_csv('copy.csv', rows)}", "eval.save_path=scores"]
+    result = coppice.evaluate(
+        shared / "recipes" / "evals" / f"{name}.yaml", model=tiny_model, overrides=overrides
+    )
+    assert result.score == 0.75
+    assert len({line["extra_env_info"]["ground_truth"] for line in saved()}) > (name == "gpqa_eval")
+
+
+def test_a_url_is_read_and_its_query_stays_out_of_messages(workdir, tiny_model, monkeypatch):
+    monkeypatch.setattr("datasets.config.DOWNLOADED_DATASETS_PATH", workdir / "cache")
+    write_csv("table", questions(3))
+    server = ThreadingHTTPServer(("127.0.0.1", 0), partial(SimpleHTTPRequestHandler, directory=workdir))
+    threading.Thread(target=server.serve_forever, daemon=True).start()
+
+    def check(name):
+        url = f"http://127.0.0.1:{server.server_port}/{name}?key=hunter2"
+        return coppice.check(
+            "eval", model=tiny_model, overrides=[f"data.dataset_name='{url}'", "data.file_format=csv"]
+        )
+
+    with server:
+        found, missing = check("table"), check("absent")
+        server.shutdown()
+    assert found["datasets"][0]["rows"] == 3
+    assert "cannot fetch" in missing["errors"][0]["message"]
+    assert "hunter2" not in str([found["datasets"], missing["errors"]])
+
+
+@pytest.mark.parametrize(
+    ("override", "key", "words"),
+    [
+        ("eval.k_value=2", "eval.k_value", "num_tests_per_prompt"),
+        ("eval.num_tests_per_prompt=2", "eval.num_tests_per_prompt", " generation.temperature"),
+        ("eval.metrik=x", "eval.metrik", "eval.metric"),
+        ("generation.temperatur=1", "generation.temperatur", "mean generation.temperature"),
+        (
+            "generation.vllm_cfg.tensor_parallel_size=2",
+            "generation.vllm_cfg.tensor_parallel_size",
+            ": generation.",
+        ),
+        ("policy.model_name=x", "policy", "generation.model_name"),
+        ("data.validation.data_path=x", "data.validation", "under data"),
+        ("data.dataset_name=AIME204", "data.dataset_name", "AIME2024"),
+        ("data.problem_key=question", "data.problem_key", "does not apply to AIME2024"),
+    ],
+)
+def test_an_error_names_the_key_as_an_evaluation_recipe_has_it(override, key, words):
+    with pytest.raises(coppice.InputError) as caught:
+        load_recipe("eval", [override])
+    assert [(problem.key, words in problem.message) for problem in caught.value.problems] == [(key, True)]
+
+
+def test_what_would_lose_an_evaluation_is_refused_before_a_model_loads(
+    recipe, tiny_model, no_weights, command
+):
+    no_weights()
+    assert "nothing to evaluate" in command("eval", recipe(data={"validation": None}))[2]
+    assert "config.json of its own" in command("eval", recipe(), f"eval.save_path={tiny_model}")[2]
+    assert command("run", "eval")[0] == 2
+
+
+def test_a_training_recipe_with_a_least_score_is_scored_at_its_end(recipe):
+    result = coppice.run(recipe(eval={"min_score": 0, "save_path": "scores"}), reward=hashed)
+    assert fmean(line["reward"] for line in saved()) == pytest.approx(
+        result.metrics[-1]["validation/accuracy"]
+    )
+    with pytest.raises(coppice.RunError, match=r"below eval\.min_score"):
+        coppice.run("recipe.yaml", reward=hashed, overrides=["eval.min_score=2"])
+
+
+@pytest.mark.parametrize(("least", "status"), [(["eval.min_score=0"], 0), ([], 1)])
+def test_the_acereason_acceptance_script_runs_small(workdir, tiny_model, monkeypatch, capsys, least, status):
+    Path("examples").symlink_to(ROOT / "examples")
+    rows = write_rows("copy.jsonl", [{"problem": f"{n}+1?", "answer": n + 1} for n in range(4)])
+    training = f"""policy.model_name={tiny_model} policy.generation.max_new_tokens=4
+        grpo.num_prompts_per_step=2 grpo.num_generations_per_prompt=2 cluster.gpus_per_node=1
+        policy.dtensor_cfg.tensor_parallel_size=1 policy.dtensor_cfg.context_parallel_size=1
+        data.train.data_path={rows} data.validation.data_path={rows}"""
+    scoring = [f"data.data_path={rows}", "generation.max_new_tokens=4", *least]
+    monkeypatch.setattr(
+        sys, "argv", ["", "--steps", "2", "--out", "out", "--train", *training.split(), "--eval", *scoring]
+    )
+    for _ in range(2):  # a job that is started again finds its work done
+        with pytest.raises(SystemExit) as stopped:
+            runpy.run_path("examples/acceptance/acereason_math_7b.py", run_name="__main__")
+        out = capsys.readouterr().out
+        assert (stopped.value.code, "Passed: " in out, "score=" in out) == (status, True, True)
+    assert "model.safetensors" in os.listdir("out/model_2")

@@ -1,0 +1,339 @@
+"""Stopping anywhere and resuming equals never stopping."""
+
+import errno
+import json
+import os
+import random
+import shutil
+import signal
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import pytest
+
+import coppice
+from coppice.algorithms import rl
+from coppice.checkpoints import saver
+from coppice.checkpoints.directory import Directory
+from coppice.runtime.local import LocalRuntime
+from coppice.train.optimizer import Optimizer
+from tests.runs import ROOT, hashed, lines, outcome, questions, steps_in, write_rows
+from tests.tiny import save_tiny_model
+
+WARM_UP = {"name": "torch.optim.lr_scheduler.LinearLR", "kwargs": {"total_iters": 5}}
+CURRICULUM = f"{ROOT}/examples/custom_dataloader/custom_dataloader.py:curriculum"
+ELSEWHERE = ["checkpointing.checkpoint_dir=unbroken", "logger.log_dir=unbroken_logs"]
+
+
+def run(*overrides, **arguments):
+    return coppice.run("recipe.yaml", overrides=overrides, **{"reward": hashed} | arguments)
+
+
+def finished(result):
+    return outcome(result.log_dir, result.model_path)
+
+
+@pytest.fixture
+def mixed(recipe):
+    """Writes a recipe of six steps, with two updates each, that crosses an epoch of each loader."""
+
+    def mixed(loaders, **sections):
+        train = [
+            {"data_path": write_rows(f"{x}.jsonl", questions(size, x)), "name": x}
+            for x, size in (("a", 3), ("b", 4))
+        ]
+        data = {"train": train, "use_multiple_dataloader": loaders != "one"}
+        if loaders == "custom":
+            data |= {"custom_dataloader": CURRICULUM, "num_prompts_per_dataloader": 1}
+        policy = {"scheduler": WARM_UP, "train_global_batch_size": 4}
+        return recipe(grpo={"max_num_steps": 6, "val_period": 2}, data=data, policy=policy, **sections)
+
+    return mixed
+
+
+def signal_during(monkeypatch, owner, method, calls, number=signal.SIGTERM):
+    """Send this process a signal at the start of each of those calls of a method, counting from 1."""
+    original, count = getattr(owner, method), iter(range(1, 10_000))
+
+    def signalling(*arguments):
+        if next(count) in calls:
+            signal.raise_signal(number)
+        return original(*arguments)
+
+    monkeypatch.setattr(owner, method, signalling)
+
+
+@pytest.mark.parametrize("loaders", ["one", "two", "custom"])
+def test_c1_stopped_after_each_step_in_turn_a_run_ends_with_the_same_bits(
+    mixed, monkeypatch, capsys, loaders
+):
+    mixed(loaders)
+    expected = finished(run(*ELSEWHERE))
+    signal_during(monkeypatch, Optimizer, "step", range(2, 11, 2))  # between the two updates of a step
+    for step in range(1, 6):
+        with pytest.raises(coppice.Interrupted, match=f"SIGTERM. Saved .*step_{step}; the same command"):
+            run()
+    assert finished(run()) == expected
+    assert "Resuming from step 5" in capsys.readouterr().err
+    assert os.listdir("logs") == ["exp_001"]
+    assert steps_in() == steps_in("unbroken")
+
+
+@pytest.mark.parametrize("family", ["qwen3_moe", "gpt2", "gemma2"])
+def test_ctrl_c_drops_a_step_that_has_changed_no_weight(mixed, monkeypatch, tiny_folder, family):
+    mixed("custom")
+    expected = finished(run(*ELSEWHERE, model=tiny_folder(family)))
+    signal_during(monkeypatch, rl, "update_policy", [4], signal.SIGINT)
+    with pytest.raises(coppice.Interrupted, match=r"Ctrl-C.*step_3"):
+        run(model=tiny_folder(family))
+    assert finished(run(model=tiny_folder(family))) == expected
+    assert signal.getsignal(signal.SIGINT) is signal.default_int_handler
+
+
+def test_a_second_ctrl_c_does_not_wait_for_the_save(mixed, monkeypatch, command):
+    mixed("one")
+    signal_during(monkeypatch, Optimizer, "step", [3, 4], signal.SIGINT)
+    status, _, err = command("run", "recipe.yaml")
+    assert (status, steps_in()) == (1, [])
+    assert err.endswith("error: interrupted.\n")
+
+
+# Imports once, then for each line that it reads forks a run and prints its process id, then its exit status.
+LAUNCHER = """
+import os, sys
+import coppice.algorithms.rl, coppice.api, transformers.models.llama.modeling_llama, torch._dynamo
+from tests.runs import hashed
+
+for line in sys.stdin:
+    if not (child := os.fork()):
+        os.dup2(2, 1)
+        coppice.run("recipe.yaml", reward=hashed, overrides=line.split())
+        os._exit(0)
+    print(child, flush=True)
+    print(os.waitpid(child, 0)[1], flush=True)
+"""
+
+
+def test_killed_at_20_random_moments_a_run_ends_with_the_same_bits(mixed):
+    mixed("custom", checkpointing={"save_period": 1, "keep_top_k": 1})
+    draw, during_saves, longer = random.Random(0), 0, "grpo.max_num_steps=70"
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True, "bufsize": 1}
+    environment = os.environ | {"PYTHONPATH": str(ROOT), "OMP_NUM_THREADS": "1"}
+
+    def start(*overrides):
+        print(longer, *overrides, file=launcher.stdin)
+        return int(launcher.stdout.readline())
+
+    def await_(condition):
+        deadline = time.monotonic() + 120
+        while not condition():
+            assert time.monotonic() < deadline
+            time.sleep(0.0005)
+
+    def saving():
+        return any(Path("results/grpo").glob(".unfinished_*"))
+
+    with subprocess.Popen([sys.executable, "-c", LAUNCHER], env=environment, **pipes) as launcher:
+        for kill in range(20):
+            reached, child = steps_in()[-1:], start()
+            await_(lambda reached=reached: steps_in()[-1:] != reached)
+            time.sleep(draw.uniform(0, 0.05))
+            if kill % 2:
+                await_(saving)
+            os.kill(child, signal.SIGKILL)
+            assert int(launcher.stdout.readline()) == signal.SIGKILL
+            during_saves += saving()
+        for overrides in ([], ELSEWHERE):
+            start(*overrides)
+            assert int(launcher.stdout.readline()) == 0
+    assert during_saves >= 3
+    assert outcome("logs/exp_001", "results/grpo/step_70") == outcome(
+        "unbroken_logs/exp_001", "unbroken/step_70"
+    )
+    assert sorted(os.listdir("results/grpo")) == sorted(os.listdir("unbroken"))
+
+
+def test_an_update_waits_until_a_slow_save_has_read_the_weights(recipe, monkeypatch):
+    recipe(checkpointing={"save_period": 1, "keep_top_k": None}, data={"validation": None})
+    short = run("grpo.max_num_steps=1", *ELSEWHERE)
+    save = LocalRuntime.save
+    monkeypatch.setattr(LocalRuntime, "save", lambda *arguments: (time.sleep(0.5), save(*arguments)))
+    run("grpo.max_num_steps=2")
+    assert outcome(short.log_dir, "results/grpo/step_1") == finished(short)
+
+
+def test_c3_a_save_that_fails_halfway_leaves_the_last_good_one(recipe, monkeypatch):
+    recipe(checkpointing={"save_period": 1, "keep_top_k": 0})
+    expected, seal = finished(run(*ELSEWHERE)), saver.seal
+
+    def full_disk(folder, manifest):
+        if manifest.step == 3:
+            raise OSError(errno.ENOSPC, "No space left on device")
+        seal(folder, manifest)
+
+    with monkeypatch.context() as patch, pytest.raises(coppice.RunError, match=r"No space left(.|\n)*step_2"):
+        patch.setattr(saver, "seal", full_disk)
+        run()
+    assert [name for name in os.listdir("results/grpo") if name != ".lock"] == ["step_2"]
+    assert finished(run()) == expected
+
+
+DAMAGE = {
+    "model.safetensors": lambda path: os.truncate(path, 1000),
+    "optimizer/part-0.safetensors": lambda path: path.write_bytes(path.read_bytes()[:-1] + b"?"),
+    "tokenizer.json": Path.unlink,
+    "checkpoint.json": lambda path: path.write_text(path.read_text().replace('"step": 6', '"step": 7')),
+}
+
+
+@pytest.mark.parametrize("name", DAMAGE)
+def test_c3_damage_is_named_and_the_checkpoint_before_is_used(recipe, capsys, name):
+    recipe(checkpointing={"save_period": 3})
+    expected = finished(run())
+    DAMAGE[name](Path("results/grpo/step_6", name))
+    assert finished(run()) == expected
+    err = capsys.readouterr().err
+    assert f"step_6 is damaged: {name}" in err and "Resuming from step 3" in err
+    assert Path("results/grpo/damaged_step_6").is_dir()
+
+
+def test_c3_with_no_whole_checkpoint_there_is_no_quiet_fresh_start(recipe, no_weights):
+    recipe()
+    Path(run().model_path, "checkpoint.json").write_bytes(b"\0")
+    no_weights()
+    with pytest.raises(coppice.InputError, match=r"step_6: checkpoint.json cannot be read"):
+        run()
+    assert steps_in() == [6]
+
+
+def test_c4_another_model_data_reward_or_maths_is_refused_with_each_change(recipe, workdir, no_weights):
+    base = save_tiny_model(workdir / "base", "llama")
+    recipe(policy={"model_name": str(base)})
+    logged = finished(first := run())
+    save_tiny_model(base, "llama", initializer_range=0.2)
+    write_rows("train.jsonl", questions(7, "other"))
+    no_weights()
+    with pytest.raises(coppice.InputError) as caught:
+        run("loss_fn.ratio_clip_max=0.3", "grpo.max_num_epochs=9", reward=lambda response: 1.0)
+    changed = [line.split(":")[0].strip() for line in str(caught.value).splitlines() if line.startswith("  ")]
+    assert sorted(changed) == ["data.train[0]", "env.python", "loss_fn.ratio_clip_max", "policy.model_name"]
+    assert "was 0.2, is now 0.3" in str(caught.value) and f"policy.model_name={first.model_path}" in str(
+        caught.value
+    )
+    assert (finished(first), os.listdir("logs")) == (logged, ["exp_001"])
+    assert "holds a different run" in coppice.check("recipe.yaml")["errors"][0]["message"]
+
+
+def test_a_reward_counts_by_its_code_and_not_its_comments(recipe, command):
+    assert command("run", recipe(grpo={"max_num_steps": 1}))[0] == 0
+    for old, new, status in (("% 5 / 4", "% 5/4  # five levels", 0), ("% 5/4", "% 5 * 4", 2)):
+        Path("rewards.py").write_text(Path("rewards.py").read_text().replace(old, new))
+        assert subprocess.run([sys.executable, "-m", "coppice", "run", "recipe.yaml"]).returncode == status
+
+
+def test_a_higher_limit_moved_files_and_another_layout_just_continue(recipe, no_weights, capsys):
+    recipe(grpo={"val_at_end": False})
+    expected = finished(run(*ELSEWHERE))["tensors"]
+    run("grpo.max_num_steps=2")
+    Path("train.jsonl").rename("moved.jsonl")
+    changes = ["data.train.data_path=moved.jsonl", "grpo.val_period=5", "policy.train_micro_batch_size=64"]
+    result = run(*changes)
+    assert finished(result)["tensors"] == expected
+    assert [step["step"] for step in result.metrics] == list(range(7))
+    no_weights()
+    assert run(*changes) == result
+    assert "already complete, at step 6" in capsys.readouterr().err
+
+
+def test_a_copied_checkpoint_continues_without_touching_the_first_runs_logs(recipe):
+    recipe(checkpointing={"save_period": 2})
+    expected = finished(first := run())
+    shutil.copytree("results/grpo/step_2", "copy/step_2")
+    second = run("checkpointing.checkpoint_dir=copy")
+    assert second.log_dir != first.log_dir
+    assert finished(first) == finished(second) == expected
+
+
+def test_logs_that_another_run_has_replaced_are_left_alone(recipe, capsys):
+    recipe()
+    run("grpo.max_num_steps=2")
+    shutil.rmtree("logs")
+    other = run("checkpointing.enabled=false")
+    assert [step["step"] for step in run().metrics] == [3, 4, 5, 6]
+    assert lines(other.log_dir / "metrics.jsonl") == other.metrics
+    assert "logs of the earlier steps were not found" in capsys.readouterr().err
+
+
+def test_without_its_optimizer_state_a_run_continues_and_says_so(recipe, capsys):
+    recipe(checkpointing={"save_optimizer": False})
+    assert not (run("grpo.max_num_steps=2").model_path / "optimizer").exists()
+    assert run().complete
+    assert "no optimizer state" in capsys.readouterr().err
+
+
+def test_two_runs_cannot_write_one_folder(recipe, no_weights):
+    recipe()
+    no_weights()
+    with (
+        Directory("results/grpo").claimed(),
+        pytest.raises(coppice.InputError, match="another run is writing"),
+    ):
+        run()
+
+
+@pytest.mark.parametrize(
+    ("settings", "kept"),
+    [
+        ({"keep_top_k": 1}, [1, 5]),
+        ({"keep_top_k": 2}, [1, 2, 5]),
+        ({"keep_top_k": 2, "higher_is_better": False}, [4, 5]),
+        ({"keep_top_k": 2, "metric_name": None}, [4, 5]),
+        ({"keep_top_k": 1, "metric_name": "val:validation-held_accuracy"}, [1, 5]),
+        ({"keep_top_k": None, "save_period": 2}, [2, 4, 5]),
+        ({"keep_top_k": 1, "save_period": 2, "ft_save_period": 1, "ft_keep_latest_k": 3}, [2, 3, 4, 5]),
+    ],
+)
+def test_c5_the_best_stay_and_so_does_the_latest(recipe, settings, kept):
+    recipe(grpo={"val_period": 1}, checkpointing={"save_period": 1, **settings})
+    calls = iter(range(10_000))
+    for steps in (2, 5):  # what the first run saved is ranked by the second too
+        run(f"grpo.max_num_steps={steps}", reward=lambda response: -next(calls))
+    assert steps_in() == kept
+
+
+def test_c6_the_time_limit_counts_from_launch(recipe, monkeypatch):
+    """A clock that moves two seconds a step, in a job that took ten to set up."""
+    recipe(grpo={"max_num_epochs": 100}, checkpointing={"checkpoint_must_save_by": "00:00:00:20"})
+    now, step = [1010.0], rl._Run._step
+
+    def slow(*arguments):
+        now[0] += 2
+        return step(*arguments)
+
+    monkeypatch.setattr(rl._Run, "_step", slow)
+    monkeypatch.setattr("coppice.algorithms.journal.time", lambda: now[0])
+    monkeypatch.setattr("coppice.report.stopwatch.perf_counter", lambda: now[0])
+    result = run(launched=1000.0)
+    assert (result.complete, steps_in(), now) == (False, [3], [1016.0])
+
+
+def test_a_checkpoint_of_format_1_opens_resumes_and_exports(workdir, command):
+    shutil.copytree(ROOT / "tests" / "checkpoints" / "format_1", workdir, dirs_exist_ok=True)
+    assert command("export", "saved", "out")[0] == 0
+    status, _, err = command("run", "recipe.yaml", "grpo.max_num_steps=4")
+    assert (status, "Resuming from step 2" in err) == (0, True)
+    resumed = lines("history/exp_001/metrics.jsonl")
+    fresh = coppice.run("recipe.yaml", overrides=["grpo.max_num_steps=4", *ELSEWHERE]).metrics
+    for name in ("step", "train/reward", "train/lr", "train/grad_norm"):
+        assert [step[name] for step in resumed] == pytest.approx([step[name] for step in fresh], rel=1e-2)
+
+
+def test_a_later_format_is_refused_and_left_as_it_is(recipe):
+    recipe()
+    manifest = run("grpo.max_num_steps=1").model_path / "checkpoint.json"
+    manifest.write_text(json.dumps({"format": 99}))
+    with pytest.raises(coppice.InputError, match="format 99"):
+        run()
+    assert manifest.exists()

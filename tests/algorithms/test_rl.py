@@ -1,0 +1,242 @@
+"""Whole runs of tiny models."""
+
+import math
+from collections import Counter
+from statistics import fmean
+
+import pytest
+import torch
+import yaml
+
+import coppice
+from coppice.config.metrics import METRICS, unknown_metric
+from coppice.generate import Generator
+from coppice.train.learner import Targets
+from tests.runs import hashed, questions, rollouts, weights, write_rows
+from tests.tiny import load_stock, padded_logprobs, save_tiny_model
+
+SGD = {"name": "torch.optim.SGD", "kwargs": {"lr": 1.0}}
+
+
+def ascii_share(response):
+    return fmean([letter.isascii() for letter in response] or [0])
+
+
+@pytest.fixture
+def sampled(monkeypatch):
+    """Each step's groups as (prompt, replies), in tokens."""
+    steps, generate = [], Generator.generate
+
+    def recording(self, requests):
+        steps.append([(list(request.prompt), [None] * request.samples) for request in requests])
+        for number, index, sample in generate(self, requests):
+            steps[-1][number][1][index] = sample.tokens
+            yield number, index, sample
+
+    monkeypatch.setattr(Generator, "generate", recording)
+    return steps
+
+
+def test_a_run_learns_and_says_so(recipe, capsys):
+    grpo = {"num_generations_per_prompt": 8, "max_num_epochs": 7, "val_num_generations_per_prompt": 8}
+    result = coppice.run(recipe(grpo=grpo), reward=ascii_share)
+    before, after = (result.metrics[index]["validation/accuracy"] for index in (0, -1))
+    assert after > before + 0.3
+    assert f"{before:.3f} before, {after:.3f} after" in capsys.readouterr().out
+    assert all(step["train/token_mult_prob_error"] < 1.0001 for step in result.metrics[1:])
+
+
+@pytest.mark.parametrize(("kl", "batch"), [(0.0, 8), (0.5, 8), (0.5, 4)])
+@pytest.mark.parametrize("micro_batch", [None, 1])
+def test_two_steps_equal_grpo_written_out_on_a_stock_model(
+    recipe, tiny_model, sampled, kl, batch, micro_batch
+):
+    """A3 too: replies differ in length, and one group has no signal, so a KL of 0 skips it."""
+    policy = {
+        "optimizer": SGD | {"kwargs": {"lr": 0.05}},
+        "max_grad_norm": None,
+        "train_global_batch_size": batch,
+        "train_micro_batch_size": micro_batch,
+        "max_total_sequence_length": 48,
+        "generation": {"max_new_tokens": 20, "temperature": 0.7, "stop_token_ids": list(range(30))},
+    }
+    written = recipe(
+        grpo={"max_num_steps": 2},
+        loss_fn={"reference_policy_kl_penalty": kl},
+        policy=policy,
+        data={"shuffle": False, "validation": None},
+    )
+    result = coppice.run(written, reward=lambda response, answer: hashed(response) * (int(answer) % 2))
+    advantages = iter(line["advantage"] for line in rollouts(result))
+    model, reference = load_stock(tiny_model), load_stock(tiny_model)
+
+    def logprobs(stock, sequences):
+        return padded_logprobs(stock, sequences, lambda logits: logits / 0.7)
+
+    for groups, logged in zip(sampled, result.metrics, strict=True):
+        replies = [Targets(p + r, range(len(p), len(p + r))) for p, group in groups for r in group]
+        with torch.no_grad():
+            fixed = list(
+                zip(logprobs(model, replies), logprobs(reference, replies), advantages, strict=False)
+            )
+        losses = []
+        for start in range(0, 8, batch):
+            costs = []
+            for new, (old, base, advantage) in zip(
+                logprobs(model, replies[start:][:batch]), fixed[start:], strict=False
+            ):
+                ratio, gap = (new - old).exp(), base - new
+                penalty = (new - new.detach()).exp() * (gap.exp() - 1 - gap)
+                costs.append(
+                    torch.maximum(-advantage * ratio, -advantage * ratio.clamp(0.8, 1.2)) + kl * penalty
+                )
+            losses.append(torch.cat(costs).mean())
+            model.zero_grad()
+            losses[-1].backward()
+            torch.optim.SGD(model.parameters(), lr=0.05).step()
+        assert logged["train/loss"] == pytest.approx(torch.stack(losses).mean().item(), abs=1e-5)
+    assert len({len(reply) for _, group in sampled[0] for reply in group}) > 3
+    torch.testing.assert_close(
+        load_stock(result.model_path).state_dict(), model.state_dict(), atol=2e-5, rtol=0
+    )
+
+
+@pytest.mark.parametrize("family", ["qwen3_moe", "gpt2", "gemma2", "lfm2"])
+@pytest.mark.parametrize("precision", ["float32", "bfloat16"])
+def test_other_families_and_precisions_train_with_a_sampler_that_agrees(
+    recipe, tiny_folder, family, precision
+):
+    written = recipe(grpo={"max_num_steps": 2}, policy={"precision": precision})
+    result = coppice.run(written, model=tiny_folder(family), reward=hashed)
+    assert result.metrics[-1]["train/token_mult_prob_error"] < (1.0001 if precision == "float32" else 1.05)
+    assert result.metrics[-1]["train/kl_penalty"] > 0
+
+
+def test_a5_rows_with_one_text_stay_two_groups(recipe):
+    twins = [{"input": "same", "output": answer} for answer in "01"]
+    result = coppice.run(recipe(), train=twins, reward=lambda answer: float(answer))
+    first = [line for line in rollouts(result) if line["step"] == 1]
+    assert Counter((line["group"], line["advantage"]) for line in first) == {(0, 0): 4, (1, 0): 4}
+    assert {line["reward"] for line in first} == {0, 1}
+
+
+@pytest.mark.parametrize("steps", [2, 5])
+def test_a6_a_reward_that_ignores_the_reply_is_explained(recipe, capsys, steps):
+    coppice.run(recipe(grpo={"max_num_steps": steps}), reward=lambda answer: float(answer))
+    err = capsys.readouterr().err
+    assert "No group had signal" in err
+    assert ("Rewards differ only between prompts" in err) == (steps == 5)
+
+
+def test_a11_tiny_updates_move_a_bfloat16_checkpoint_as_far_as_a_float32_one(recipe, workdir):
+    base, moved = save_tiny_model(workdir / "half", "llama", "bfloat16"), {}
+    written = recipe(policy={"optimizer": {"kwargs": {"lr": 1e-6}}}, data={"validation": None})
+    for precision in ("float32", "bfloat16"):
+        for steps in (3, 6):  # the second is a resume
+            changes = [f"policy.precision={precision}", f"checkpointing.checkpoint_dir={precision}"]
+            result = coppice.run(
+                written, model=base, reward=hashed, overrides=[*changes, f"grpo.max_num_steps={steps}"]
+            )
+        change = weights(result.model_path)["model.norm.weight"] - weights(base)["model.norm.weight"]
+        moved[precision] = change.abs().mean().item()
+    assert moved["float32"] > 1e-6
+    assert moved["bfloat16"] == pytest.approx(moved["float32"], rel=0.5)
+
+
+def test_r4_an_unscored_reply_is_left_out_of_baseline_and_loss_and_counted(recipe, capsys):
+    def fussy(response):
+        return [None, math.nan, -1.0, -2.0, -1.5][round(4 * hashed(response))]
+
+    result = coppice.run(recipe(grpo={"max_num_steps": 3}), reward=fussy)
+    for step in result.metrics[1:]:
+        scored = [x for x in rollouts(result) if x["step"] == step["step"] and x["reward"] is not None]
+        assert step["train/num_unscored"] == 8 - len(scored)
+        assert step["train/global_valid_toks"] == sum(line["num_tokens"] for line in scored)
+        assert step["train/reward"] == pytest.approx(fmean(line["reward"] for line in scored))
+    assert all(
+        x["advantage"] is None and "fussy" in x["failure"] for x in rollouts(result) if x["reward"] is None
+    )
+    assert "could not be scored" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("steps", [2, 6])
+def test_a_run_in_which_nothing_is_scored_fails(recipe, steps):
+    with pytest.raises(coppice.RunError, match=r"nothing was trained|no reply could be scored"):
+        coppice.run(recipe(grpo={"max_num_steps": steps}), reward=lambda response: 1 / 0)
+
+
+def test_g2_replies_differ_by_sample_step_and_seed_and_a_seed_repeats_them(recipe):
+    written = recipe(policy={"optimizer": {"kwargs": {"lr": 0}}}, checkpointing={"enabled": False})
+
+    def replies(seed):
+        result = coppice.run(written, train=questions(1) * 2, reward=hashed, overrides=[f"grpo.seed={seed}"])
+        return [line["messages"][-1]["content"] for line in rollouts(result)]
+
+    assert replies(1) == replies(1)
+    assert len({*replies(1), *replies(2)}) == 32
+
+
+def test_epochs_set_the_horizon_and_the_saved_recipe_keeps_its_own_limit(recipe):
+    schedule = {"lr_warmup_iters": 0, "lr_decay_style": "cosine", "lr_decay_iters": None}
+    megatron = {"enabled": True, "optimizer": {"lr": 0.01, "min_lr": 0}, "scheduler": schedule}
+    result = coppice.run(
+        recipe(grpo={"max_num_steps": 1000}, policy={"megatron_cfg": megatron}), reward=hashed
+    )
+    expected = [0.005 * (1 + math.cos(math.pi * step / 6)) for step in range(6)]
+    assert [step["train/lr"] for step in result.metrics[1:]] == pytest.approx(expected)
+    for folder in (result.log_dir, result.model_path):
+        assert yaml.safe_load((folder / "config.yaml").read_text())["grpo"]["max_num_steps"] == 1000
+
+
+@pytest.mark.parametrize(
+    ("grpo", "steps"),
+    [
+        ({}, [0, 6]),
+        ({"val_period": 2, "val_start_at": 3, "val_at_start": False}, [4, 6]),
+        ({"val_at_end": False}, [0]),
+    ],
+)
+def test_validation_runs_when_the_recipe_says(recipe, grpo, steps):
+    result = coppice.run(recipe(grpo=grpo), reward=hashed)
+    assert [step["step"] for step in result.metrics if "validation/accuracy" in step] == steps
+    assert Counter(line["step"] for line in rollouts(result, "validation")) == dict.fromkeys(steps, 5)
+
+
+def test_the_metrics_that_a_recipe_may_name_are_those_that_a_run_logs(recipe):
+    truncation = {"truncated_importance_sampling_type": "tis", "truncated_importance_sampling_ratio": 2}
+    loss = {"use_importance_sampling_correction": True, **truncation}
+    written = recipe(grpo={"max_num_steps": 1, "val_num_generations_per_prompt": 2}, loss_fn=loss)
+    logged = set(coppice.run(written, reward=hashed).metrics[-1]) - {"step"}
+    assert not [problem for name in logged for problem in unknown_metric("", name)]
+    assert len([name for name in logged if "/rewards/" not in name]) == len(
+        " ".join(METRICS.values()).split()
+    )
+
+
+def test_two_loaders_over_the_same_data_learn_as_one_does(recipe):
+    entry = {"data_path": write_rows("many.jsonl", questions(64))}
+    grpo = {"num_prompts_per_step": 4, "max_num_steps": 15}
+    written = recipe(
+        grpo=grpo, data={"train": [entry] * 2, "validation": None}, checkpointing={"enabled": False}
+    )
+
+    def curves(multiple):
+        changes = [[f"data.use_multiple_dataloader={multiple}", f"grpo.seed={seed}"] for seed in range(4)]
+        runs = [coppice.run(written, reward=ascii_share, overrides=each).metrics for each in changes]
+        return torch.tensor([[step["train/reward"] for step in run] for run in runs]).view(4, 3, 5).mean(-1)
+
+    one, two = curves(False), curves(True)
+    assert (two[:, -1] > two[:, 0] + 0.15).all()
+    spread = torch.maximum(one.amax(0) - one.amin(0), two.amax(0) - two.amin(0))
+    assert ((one.mean(0) - two.mean(0)).abs() < spread).all()
+
+
+def test_checks_pass_or_fail_the_run_after_its_model_is_saved(recipe, command):
+    checks = [
+        {"metric": "train/token_mult_prob_error", "max": 1.001},
+        {"metric": "validation/num_prompts", "stat": "last", "min": 5, "max": 5},
+    ]
+    status, out, _ = command("run", recipe(checks=checks))
+    assert (status, out.count("Passed: ")) == (0, 2)
+    status, out, err = command("run", "recipe.yaml", "checks.0.max=0.5")
+    assert (status, out.count("FAILED: "), "already complete" in err) == (1, 1, True)

@@ -1,0 +1,5 @@
+import zlib
+
+
+def hashed(response):
+    return zlib.crc32(response.encode()) % 5 / 4

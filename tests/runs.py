@@ -1,0 +1,85 @@
+"""Small whole runs, and ways to look at what they left."""
+
+import json
+import zlib
+from pathlib import Path
+
+import yaml
+
+from coppice.config.tree import merged
+
+ROOT = Path(__file__).parents[1]
+REWARDS = """
+import zlib
+
+def hashed(response):
+    return zlib.crc32(response.encode()) % 5 / 4
+
+def low(response):
+    return float(response[:1].isascii())
+"""
+
+
+def hashed(response):
+    """Differs between the replies of a group, so every group has signal."""
+    return zlib.crc32(response.encode()) % 5 / 4
+
+
+def questions(count, prefix="q"):
+    return [{"input": f"{prefix}{number}?", "output": str(number)} for number in range(count)]
+
+
+def write_rows(name, rows):
+    Path(name).write_text("".join(json.dumps(row) + "\n" for row in rows))
+    return name
+
+
+def write_recipe(model, **sections):
+    """In the working directory: a recipe of two epochs of three steps, its data and its rewards."""
+    Path("rewards.py").write_text(REWARDS)
+    recipe = {
+        "grpo": {"num_prompts_per_step": 2, "num_generations_per_prompt": 4, "max_num_epochs": 2},
+        "policy": {
+            "model_name": str(model),
+            "generation": {"max_new_tokens": 6},
+            "optimizer": {"kwargs": {"lr": 0.01}},
+        },
+        "data": {
+            "train": {"data_path": write_rows("train.jsonl", questions(7))},
+            "validation": {"data_path": write_rows("held.jsonl", questions(5, "v"))},
+            "default": {"env_name": "mine"},
+        },
+        "env": {"mine": {"reward": "rewards.py:hashed"}},
+    }
+    Path("recipe.yaml").write_text(yaml.safe_dump(merged(recipe, sections)))
+    return "recipe.yaml"
+
+
+def lines(path):
+    return [json.loads(line) for line in Path(path).read_text().splitlines()]
+
+
+def rollouts(result, split="train"):
+    return [line for line in lines(result.log_dir / "rollouts.jsonl") if line["split"] == split]
+
+
+def weights(folder):
+    from safetensors.torch import load_file
+
+    return load_file(Path(folder) / "model.safetensors")
+
+
+def outcome(log_dir, step_folder):
+    """All that a run must repeat to the bit."""
+    metrics = lines(Path(log_dir) / "metrics.jsonl")
+    return {
+        "metrics": [{k: v for k, v in line.items() if not k.startswith("timing/")} for line in metrics],
+        "rollouts": lines(Path(log_dir) / "rollouts.jsonl"),
+        "tensors": [
+            zlib.crc32(path.read_bytes()) for path in sorted(Path(step_folder).rglob("*.safetensors"))
+        ],
+    }
+
+
+def steps_in(folder="results/grpo"):
+    return sorted(int(path.name.removeprefix("step_")) for path in Path(folder).glob("step_*"))
