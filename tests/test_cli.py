@@ -9,7 +9,7 @@ from pathlib import Path
 
 import pytest
 
-from coppice.data import word_problems
+from coppice.data import arithmetic
 from tests.runs import ROOT, lines, questions, write_rows
 from tests.tiny import save_tiny_model
 
@@ -44,7 +44,7 @@ def test_l2_every_misspelt_key_is_named_at_once_with_the_nearest(command):
         "loss_fn.ratio_clip_mn": "loss_fn.ratio_clip_min",
         "policy.generation.temperatur": "policy.generation.temperature",
         "data.train.inputkey": "input_key",
-        "env.math.num_worker": "num_workers",
+        "env.sums.num_worker": "num_workers",
         "logger.logdir": "logger.log_dir",
         "checkpointing.save_priod": "checkpointing.save_period",
         "cluster.gpu_per_node": "cluster.gpus_per_node",
@@ -64,6 +64,11 @@ def test_l2_every_misspelt_key_is_named_at_once_with_the_nearest(command):
         ("policy.max_total_sequence_length=8", "too long"),
         ("data.train.data_path=absent.jsonl", "no file absent.jsonl"),
         ("data.train.input_key=question", "no column question"),
+        ("data.train.data_path='~no-one/a.jsonl'", "no file"),
+        ("data.train.dataset_name=gsm8k", "written for another dataset"),
+        ("data.train.dataset_name=gsm8k data.train.data_path=held.jsonl", "set dataset_name=null"),
+        ("checkpointing.metric_name=val:rewards/typo", "The rewards there are hashed"),
+        ("checkpointing.metric_name=val:pass_k", "val_num_generations_per_prompt"),
         ("env.mine.reward=rewards.py:absent", "absent"),
         ("data.validation=null grpo.val_period=2", "no data for it"),
         ("policy.model_name=./absent", "cannot load ./absent"),
@@ -107,6 +112,11 @@ def test_t5_a_prompt_that_leaves_no_room_is_dropped_by_line_and_never_trained_on
     assert set(trained) == {0, 1, 3, 4}
 
 
+def test_an_override_that_changes_nothing_is_named(recipe, command):
+    err = command("run", recipe(), "grpo.max_num_steps=1", "policy.megatron_cfg.optimizer.lr=0.1")[2]
+    assert "overrides change nothing in this recipe: policy.megatron_cfg.optimizer.lr." in err
+
+
 def test_check_reports_the_run_and_writes_nothing(recipe, no_weights, command):
     no_weights()
     written, before = recipe(logger={"monitor_gpus": True}), set(os.listdir()) | {"__pycache__"}
@@ -125,7 +135,7 @@ def test_check_reports_the_run_and_writes_nothing(recipe, no_weights, command):
 
 
 def test_the_quickstart_needs_real_answers_and_holds_its_sums_out():
-    train, held = word_problems.rows("train"), word_problems.rows("validation")
+    train, held = arithmetic.rows("train"), arithmetic.rows("validation")
     assert max(Counter(row["output"] for row in held).values()) < 0.1 * len(held)
     assert not {row["input"] for row in train} & {row["input"] for row in held}
 

@@ -4,6 +4,7 @@ Run it from the repository's root. Started again, it continues. It has not been 
 """
 
 import argparse
+import shutil
 import sys
 from pathlib import Path
 
@@ -12,12 +13,12 @@ from coppice import cli
 CONFIGS = Path(__file__).parents[1] / "configs"
 
 
-def coppice(*arguments: object) -> None:
+def coppice(*arguments: object) -> object:
+    """The command's exit status."""
     try:
         cli.main([str(argument) for argument in arguments])
     except SystemExit as ended:
-        if ended.code:
-            raise
+        return ended.code
 
 
 def main() -> None:
@@ -29,21 +30,16 @@ def main() -> None:
     options = parser.parse_args()
     steps, out = options.steps, options.out
 
-    fixed = [
-        f"grpo.max_num_steps={steps}",
-        f"grpo.max_num_epochs={steps}",
-        f"checkpointing.checkpoint_dir='{out}'",
-    ]
-    coppice("run", CONFIGS / "recipes/llm/grpo-acereason-math-7b-16K.yaml", *options.train, *fixed)
-    if not (out / f"step_{steps}").exists():
-        sys.exit("Training has not reached its last step. Run this again.")
-    model = out / f"model_{steps}"
-    if not model.exists():
-        coppice("export", out / f"step_{steps}", model)
-    coppice(
-        "eval", CONFIGS / "evals/acereason_aime2024.yaml", *options.eval, f"generation.model_name='{model}'"
-    )
-    sys.exit(0)
+    recipe = CONFIGS / "recipes/llm/grpo-acereason-math-7b-16K.yaml"
+    last, model = out / f"step_{steps}", out / "model"
+    length = [f"grpo.max_num_steps={steps}", f"grpo.max_num_epochs={steps}"]
+    folders = [f"checkpointing.checkpoint_dir='{out}'", f"logger.log_dir='{out}'"]
+    trained = coppice("run", recipe, *options.train, *length, *folders)  # it checks the metrics at its end
+    if trained == 2 or not last.exists():
+        sys.exit(trained or "Training has not reached its last step. Run this again.")
+    shutil.rmtree(model, ignore_errors=True)
+    scoring = [CONFIGS / "evals/acereason_aime2024.yaml", *options.eval, f"generation.model_name='{model}'"]
+    sys.exit(coppice("export", last, model) or trained or coppice("eval", *scoring))
 
 
 if __name__ == "__main__":

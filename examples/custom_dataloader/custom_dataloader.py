@@ -4,7 +4,6 @@
 """
 
 import random
-from itertools import cycle
 
 from coppice.data import BatchedDataDict, next_batch
 
@@ -17,10 +16,10 @@ def example_custom_dataloader(data_iterators, dataloaders, **records):
 
 def example_custom_dataloader_with_chosen_task(data_iterators, dataloaders, **records):
     """Fill the step from the datasets in the record `chosen_task` (by default all), each in turn."""
-    names = cycle(records.get("chosen_task") or dataloaders)
-    batches = []
-    while sum(batch.size for batch in batches) < records["expected_num_prompts"]:
-        batches.append(next_batch(next(names), data_iterators, dataloaders))
+    names = records.get("chosen_task") or list(dataloaders)
+    count = records["expected_num_prompts"] // dataloaders[names[0]].batch_size
+    turns = range((records["step"] - 1) * count, records["step"] * count)
+    batches = [next_batch(names[turn % len(names)], data_iterators, dataloaders) for turn in turns]
     return BatchedDataDict.from_batches(batches), data_iterators
 
 

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 from coppice.config import Recipe, load_recipe
 from coppice.config.env import FROM_PYTHON
 from coppice.config.recipe import speaking_of
+from coppice.config.tree import within
 from coppice.errors import InputError
 
 if TYPE_CHECKING:
@@ -153,6 +154,9 @@ class _Request:
         with Console() as console, speaking_of(recipe.algorithm):
             if recipe.ignored:
                 console.note(describe_ignored(recipe.ignored))
+            typed = [override.lstrip("+~").partition("=")[0] for override in self.overrides]
+            if futile := [key for key in recipe.ignored if within(key, *typed)]:
+                console.warn(f"These overrides change nothing in this recipe: {', '.join(futile)}.")
             for note in setup.data.notes:
                 console.note(note)
             yield setup, console

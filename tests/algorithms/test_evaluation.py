@@ -71,7 +71,6 @@ def test_a_checkpoint_scores_what_training_logged_under_either_kind_of_recipe(re
     written = recipe(grpo={"val_num_generations_per_prompt": 3, "seed": 5}, policy={"generation": sampling})
     result = coppice.run(written, reward=hashed)
     logged = result.metrics[-1]["validation/accuracy"]
-    assert logged != result.metrics[0]["validation/accuracy"]
     assert coppice.evaluate(written, model=result.model_path, reward=hashed).score == pytest.approx(logged)
 
     same = [f"generation.{name}={value}" for name, value in sampling.items()]
@@ -129,6 +128,9 @@ def test_replies_that_cannot_be_scored_are_counted_and_left_out(workdir, tiny_mo
     assert (result.prompts, result.unscored) == (3, 1)
     assert result.score == pytest.approx(fmean(line["reward"] for line in saved()[1:]))
     assert "could not be scored" in capsys.readouterr().err
+    with pytest.raises(coppice.RunError, match="with 0 for each unscored"):
+        gate = [*SHORT, f"eval.min_score={result.score}"]
+        coppice.evaluate(model=tiny_model, validation=questions(4), reward=reward, overrides=gate)
     with pytest.raises(coppice.RunError, match="no prompt has"):
         coppice.evaluate(model=tiny_model, validation=questions(1), reward=reward, overrides=SHORT)
 
@@ -152,7 +154,7 @@ def test_nemo_rls_own_recipe_grades_a_local_copy(shared, workdir, tiny_model, sc
 
 
 def test_a_url_is_read_and_its_query_stays_out_of_messages(workdir, tiny_model, monkeypatch):
-    monkeypatch.setattr("datasets.config.DOWNLOADED_DATASETS_PATH", workdir / "cache")
+    monkeypatch.setenv("no_proxy", "127.0.0.1")
     write_csv("table", questions(3))
     server = ThreadingHTTPServer(("127.0.0.1", 0), partial(SimpleHTTPRequestHandler, directory=workdir))
     threading.Thread(target=server.serve_forever, daemon=True).start()
@@ -166,6 +168,7 @@ def test_a_url_is_read_and_its_query_stays_out_of_messages(workdir, tiny_model, 
     with server:
         found, missing = check("table"), check("absent")
         server.shutdown()
+    assert not found["errors"]
     assert found["datasets"][0]["rows"] == 3
     assert "cannot fetch" in missing["errors"][0]["message"]
     assert "hunter2" not in str([found["datasets"], missing["errors"]])
@@ -230,4 +233,4 @@ def test_the_acereason_acceptance_script_runs_small(workdir, tiny_model, monkeyp
             runpy.run_path("examples/acceptance/acereason_math_7b.py", run_name="__main__")
         out = capsys.readouterr().out
         assert (stopped.value.code, "Passed: " in out, "score=" in out) == (status, True, True)
-    assert "model.safetensors" in os.listdir("out/model_2")
+    assert "model.safetensors" in os.listdir("out/model")

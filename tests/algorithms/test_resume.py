@@ -9,6 +9,7 @@ import signal
 import subprocess
 import sys
 import time
+from functools import partial
 from pathlib import Path
 
 import pytest
@@ -90,6 +91,50 @@ def test_ctrl_c_drops_a_step_that_has_changed_no_weight(mixed, monkeypatch, tiny
         run(model=tiny_folder(family))
     assert finished(run(model=tiny_folder(family))) == expected
     assert signal.getsignal(signal.SIGINT) is signal.default_int_handler
+
+
+def test_an_error_saves_the_step_before_it(mixed, monkeypatch):
+    mixed("one")
+    expected, step = finished(run(*ELSEWHERE)), rl._Run._step
+    with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
+        patch.setattr(
+            rl._Run, "_step", lambda run, number, clock: 1 / 0 if number == 4 else step(run, number, clock)
+        )
+        run()
+    assert steps_in() == [3]
+    assert finished(run()) == expected
+
+
+def test_sigterm_does_not_wait_for_a_validation_which_resuming_then_runs(mixed, monkeypatch):
+    mixed("one", checkpointing={"save_period": 2, "keep_top_k": 1})
+    expected = finished(run(*ELSEWHERE))
+    signal_during(monkeypatch, rl._Run, "_validate", [2, 5])
+    for step in (2, 6):
+        with pytest.raises(coppice.Interrupted, match=f"step_{step}"):
+            run()
+        assert lines("logs/exp_001/metrics.jsonl")[-1]["step"] == step - 1
+    assert finished(run()) == expected
+    assert steps_in() == steps_in("unbroken")
+
+
+def test_a_reward_with_other_bound_values_is_another_run(recipe):
+    def scaled(response, by):
+        return by * hashed(response)
+
+    recipe(grpo={"max_num_steps": 1})
+    assert run(reward=partial(scaled, by=1)) == run(reward=partial(scaled, by=1))
+    with pytest.raises(coppice.InputError, match=r"env\.python"):
+        run(reward=partial(scaled, by=2))
+
+
+def test_a_log_that_was_cut_short_is_reported_and_fails_a_check_that_needs_it(recipe, capsys):
+    recipe(checks=[{"metric": "train/reward", "min": 0}])
+    log = run("grpo.max_num_steps=2").log_dir / "metrics.jsonl"
+    os.truncate(log, log.stat().st_size - 9)
+    with pytest.raises(coppice.RunError, match="the logs lack some"):
+        run()
+    assert [step["step"] for step in lines(log)] == [0, 1, 3, 4, 5, 6]
+    assert "Logs of the earlier steps were not found" in capsys.readouterr().err
 
 
 def test_a_second_ctrl_c_does_not_wait_for_the_save(mixed, monkeypatch, command):
@@ -219,9 +264,7 @@ def test_c4_another_model_data_reward_or_maths_is_refused_with_each_change(recip
         run("loss_fn.ratio_clip_max=0.3", "grpo.max_num_epochs=9", reward=lambda response: 1.0)
     changed = [line.split(":")[0].strip() for line in str(caught.value).splitlines() if line.startswith("  ")]
     assert sorted(changed) == ["data.train[0]", "env.python", "loss_fn.ratio_clip_max", "policy.model_name"]
-    assert "was 0.2, is now 0.3" in str(caught.value) and f"policy.model_name={first.model_path}" in str(
-        caught.value
-    )
+    assert "was 0.2, is now 0.3" in str(caught.value) and f"export {first.model_path}" in str(caught.value)
     assert (finished(first), os.listdir("logs")) == (logged, ["exp_001"])
     assert "holds a different run" in coppice.check("recipe.yaml")["errors"][0]["message"]
 
@@ -263,7 +306,7 @@ def test_logs_that_another_run_has_replaced_are_left_alone(recipe, capsys):
     other = run("checkpointing.enabled=false")
     assert [step["step"] for step in run().metrics] == [3, 4, 5, 6]
     assert lines(other.log_dir / "metrics.jsonl") == other.metrics
-    assert "logs of the earlier steps were not found" in capsys.readouterr().err
+    assert "Logs of the earlier steps were not found" in capsys.readouterr().err
 
 
 def test_without_its_optimizer_state_a_run_continues_and_says_so(recipe, capsys):

@@ -215,7 +215,7 @@ def test_the_metrics_that_a_recipe_may_name_are_those_that_a_run_logs(recipe):
 
 def test_two_loaders_over_the_same_data_learn_as_one_does(recipe):
     entry = {"data_path": write_rows("many.jsonl", questions(64))}
-    grpo = {"num_prompts_per_step": 4, "max_num_steps": 15}
+    grpo = {"num_prompts_per_step": 4, "max_num_steps": 21}
     written = recipe(
         grpo=grpo, data={"train": [entry] * 2, "validation": None}, checkpointing={"enabled": False}
     )
@@ -223,7 +223,7 @@ def test_two_loaders_over_the_same_data_learn_as_one_does(recipe):
     def curves(multiple):
         changes = [[f"data.use_multiple_dataloader={multiple}", f"grpo.seed={seed}"] for seed in range(4)]
         runs = [coppice.run(written, reward=ascii_share, overrides=each).metrics for each in changes]
-        return torch.tensor([[step["train/reward"] for step in run] for run in runs]).view(4, 3, 5).mean(-1)
+        return torch.tensor([[step["train/reward"] for step in run] for run in runs]).view(4, 3, 7).mean(-1)
 
     one, two = curves(False), curves(True)
     assert (two[:, -1] > two[:, 0] + 0.15).all()

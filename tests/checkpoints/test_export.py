@@ -75,10 +75,22 @@ def test_e3_an_export_stops_at_the_end_of_the_turn_of_the_template_it_was_traine
     coppice.export(coppice.run(written, model=base, reward=hashed).model_path, "out")
 
     model, tokenizer = load_stock("out"), AutoTokenizer.from_pretrained("out")
-    assert tokenizer.chat_template == template
+    assert (tokenizer.chat_template, model.config.eos_token_id) == (template, END)
     prompt = tokenizer.apply_chat_template([{"role": "user", "content": "q"}], return_tensors="pt")
     reply = model.generate(**prompt, max_new_tokens=9, sequence_bias=[[[END], 100.0]])
     assert reply[0, prompt["input_ids"].shape[1] :].tolist() == [END]
+
+
+def test_an_export_is_prompted_with_the_template_arguments_of_its_training(recipe):
+    template = "\n{{ messages[0].content }}{{ '' if thinking is false else '<think>' }}"
+    settings = {"chat_template": template, "chat_template_kwargs": {"thinking": False}}
+    result = coppice.run(recipe(grpo={"max_num_steps": 1}, policy={"tokenizer": settings}), reward=hashed)
+    render = AutoTokenizer.from_pretrained(result.model_path).apply_chat_template
+    chat = [{"role": "user", "content": "q"}]
+    assert [render(chat, tokenize=False), render(chat, tokenize=False, thinking=True)] == [
+        "\nq",
+        "\nq<think>",
+    ]
 
 
 def test_a_folder_of_steps_exports_its_best_else_its_latest(recipe):

@@ -10,11 +10,12 @@ import pytest
 import yaml
 
 from coppice.config import files, load_recipe
+from coppice.config.evaluation import in_own_terms
 from coppice.config.refusals import OTHER_ALGORITHMS, REFUSALS
 from coppice.errors import InputError
 
 PAGE = Path(__file__).parents[2] / "docs" / "nemo-rl.md"
-FEATURES = {row.key: row.feature for row in REFUSALS}
+FEATURES = {key: row.feature for row in REFUSALS for key in (row.key, in_own_terms(row.key))}
 LAYOUT_AND_LOGGERS = {
     *("more than one device", "tensor parallelism", "context parallelism", "CPU offload"),
     *("generation on its own devices", "an outside logger"),

@@ -110,6 +110,8 @@ _LINEAR = "{name:torch.optim.lr_scheduler.LinearLR}"
         "grpo.max_num_steps=true",
         "grpo.max_num_steps=1.5",
         "grpo.num_generations_per_prompt=1",
+        "data.num_prompts_per_dataloader=7 data.use_multiple_dataloader=true",
+        "checkpointing.metric_name=train:rewrd",
         "grpo.advantage_clip_low=1 grpo.advantage_clip_high=-1",
         "grpo.reward_scaling.source_min=1 grpo.reward_scaling.enabled=true",
         "grpo.skip_reference_policy_logprobs_calculation=true",

@@ -51,7 +51,7 @@ def test_the_recipes_template_is_used_and_saved_with_the_tokenizer(write, in_fil
     chat = Chat.load(TokenizerConfig(name=saved(), chat_template=setting, chat_template_kwargs={"mark": ">"}))
     assert chat.decode(chat.prompt_tokens(HELLO)) == ">Hi"
     chat.tokenizer.save_pretrained("out")
-    assert AutoTokenizer.from_pretrained("out").chat_template == text
+    assert AutoTokenizer.from_pretrained("out").chat_template.endswith(text)
 
 
 def test_a_reply_stops_at_eos_and_at_the_templates_end_of_turn():

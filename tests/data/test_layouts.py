@@ -55,7 +55,7 @@ PAIRS = {
 def test_every_named_dataset_is_covered_here():
     """Those of multiple choice are read in the tests of evaluation."""
     others = {name for name, spec in DATASETS.items() if not spec.multiple_choice}
-    assert {*CONVERSATIONS, *PAIRS, "word_problems"} == others
+    assert {*CONVERSATIONS, *PAIRS, "arithmetic"} == others
 
 
 @pytest.mark.parametrize("name", CONVERSATIONS)

@@ -119,3 +119,24 @@ def test_acereason_has_nemo_rls_shape(write, tmp_path, load):
         "system_prompt_file": None,
     }
     assert sorted(answers(load(dataset_name="coppice.data.AceReasonMathDataset"))) == list("012345678")
+
+
+@pytest.mark.parametrize("option", ["input_key", "output_key"])
+def test_a_misspelt_column_is_refused_even_where_rows_can_do_without_it(write, refusal, option):
+    chat = [{"role": "user", "content": "Q"}, {"role": "assistant", "content": "A"}]
+    name = write("a.jsonl", [{"messages": chat, "answer": "7"}])
+    assert f"data.train.{option}: a.jsonl has no column anwser" in refusal(
+        data_path=name, **{option: "anwser"}
+    )
+
+
+def test_one_split_of_a_saved_folder_does_not_pass_for_another(refusal):
+    rows = datasets.Dataset.from_list([{"question": "Q", "answer": "#### 1"}])
+    datasets.DatasetDict(train=rows, test=rows).save_to_disk("saved")
+    assert "not test" in refusal(dataset_name="gsm8k", data_path="saved/train", split="test")
+    assert "not train" in refusal(data_path="saved/test", split="train", input_key="question")
+
+
+def test_a_class_that_takes_no_split_is_not_given_one_in_silence(write, refusal):
+    write("mine.py", "def rows():\n    return [{'input': 'Q'}]\n")
+    assert "takes no split" in refusal(dataset_name="mine.py:rows", split="test")

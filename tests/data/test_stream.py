@@ -99,8 +99,8 @@ def test_the_curriculum_leaves_a_solved_dataset(stream):
 
 def test_bad_loader_settings_are_refused_together(stream):
     with pytest.raises(InputError) as caught:
-        stream(12, **MANY, num_prompts_per_dataloader=8, custom_dataloader="gone.py:mix")
-    for expected in ("no file gone.py", "8 does not divide", "b has 7 usable rows, but its loader takes 8"):
+        stream(16, **MANY, num_prompts_per_dataloader=8, custom_dataloader="gone.py:mix")
+    for expected in ("no file gone.py", "b has 7 usable rows, but its loader takes 8"):
         assert expected in str(caught.value)
 
 

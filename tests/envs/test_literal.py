@@ -1,6 +1,11 @@
 import pytest
 
-from coppice.envs.literal import grade_answer_line, grade_english_choice, grade_multilingual_choice
+from coppice.envs.literal import (
+    grade_answer_line,
+    grade_english_choice,
+    grade_multilingual_choice,
+    last_number,
+)
 from coppice.envs.outcome import Fault
 
 
@@ -63,3 +68,11 @@ def test_a_worked_example_repeated_from_the_prompt_earns_nothing(grade):
 
 def test_a_gold_choice_that_is_no_letter_is_a_failure_not_a_zero():
     assert isinstance(grade_english_choice("Answer: B", "1", []), Fault)
+
+
+@pytest.mark.parametrize(
+    ("reply", "value"),
+    [("7 + 5 = 12.", 1), ("To find 7 + 5", 0), ("12 or 13", 0), ("-12", 0), ("12.5", 0), ("", 0)],
+)
+def test_the_last_number_must_be_the_answer_itself(reply, value):
+    assert last_number(reply, "12").value == value

@@ -154,9 +154,9 @@ def test_an_empty_batch_steps_as_a_zero_gradient_does():
 
 def test_the_norm_of_a_large_gradient_keeps_its_precision():
     scalar, matrix = Parameter(torch.tensor(0.0)), Parameter(torch.zeros(4096, 512))
+    optimizer = optimizer_of([scalar, matrix], policy("torch.optim.SGD"), 1)
     matrix.grad = torch.full_like(matrix, 0.1)
-    norm = optimizer_of([scalar, matrix], policy("torch.optim.SGD"), 1).step()
-    assert norm == pytest.approx(0.1 * math.sqrt(matrix.numel()), rel=1e-5)
+    assert optimizer.step() == pytest.approx(0.1 * math.sqrt(matrix.numel()), rel=1e-5)
 
 
 def test_frozen_parameters_do_not_decay():
@@ -167,8 +167,9 @@ def test_frozen_parameters_do_not_decay():
 
 def test_a_transposed_gradient_updates_the_right_weights():
     matrix, gradient = weights()[1], torch.arange(45.0).view(9, 5).T
+    optimizer = optimizer_of([matrix], policy("torch.optim.SGD", {"weight_decay": 0}, max_grad_norm=None), 1)
     matrix.grad = gradient
-    optimizer_of([matrix], policy("torch.optim.SGD", {"weight_decay": 0}, max_grad_norm=None), 1).step()
+    optimizer.step()
     torch.testing.assert_close(matrix, weights()[1] - 0.1 * gradient)
 
 

@@ -69,18 +69,21 @@ def evaluate(setup: Setup, console: Console) -> EvalResult:
         raise RunError(f"no prompt has {settings.k_value} scored replies. The first failure: {failures[0]}")
     if failures:
         console.warn(f"{len(failures):,} replies could not be scored and are left out, such as {failures[0]}")
+    metric = settings.metric.replace("@k", f"@{settings.k_value}")
+    replies = f"{samples} {'reply' if samples == 1 else 'replies'} a prompt"
     console.result(
-        f"{config.policy.model_name}: {settings.metric.replace('@k', f'@{settings.k_value}')}, "
-        f"{samples} {'reply' if samples == 1 else 'replies'} a prompt, temperature {generation.temperature:g}",
+        f"{config.policy.model_name}: {metric}, {replies}, temperature {generation.temperature:g}",
         *(f"{name}: {score.score:.4f} ({score})" for name, score in scores.items() if len(by_name) > 1),
         f"score={pooled.score:.4f} ({round(pooled.score * pooled.prompts, 4)}/{pooled.prompts})",
         str(pooled),
         *([f"Replies: {folder}"] if folder else []),
     )
-    if settings.min_score is not None and pooled.score < settings.min_score - 1e-12:
-        raise RunError(
-            f"the score is {pooled.score:.4f}, below eval.min_score, which is {settings.min_score:g}."
-        )
+    if settings.min_score is not None:
+        # A grader that fails does so mostly on wrong answers, so leaving those out must not pass a model.
+        least = min(pooled.score, fmean(_prompt_score(group.episodes, group, config) for group in groups))
+        if least < settings.min_score - 1e-12:
+            how = " with 0 for each unscored reply" if least < pooled.score - 1e-12 else ""
+            raise RunError(f"the score is {least:.4f}{how}, below eval.min_score: {settings.min_score:g}.")
     tokens = sum(len(episode.sample.tokens) for group in groups for episode in group.episodes)
     seconds = sum(clock.metrics("validation").values())
     return EvalResult(**vars(pooled), datasets=scores, generated_tokens=tokens, seconds=seconds)
@@ -92,16 +95,7 @@ def _score(groups: Sequence[Group], config: Config) -> Score | None:
     for group in groups:
         scored = [episode for episode in group.episodes if episode.feedback.reward is not None]
         if len(scored) >= settings.k_value:
-            rewards = [episode.feedback.reward or 0.0 for episode in scored]
-            by_row[group.prompt.dataset, group.prompt.row].append(
-                pass_at_k(rewards, settings.k_value)
-                if settings.metric == "pass@k"
-                else cons_at_k(
-                    rewards,
-                    _answers(scored, config.env[group.prompt.env_name].reads_answers),
-                    settings.k_value,
-                )
-            )
+            by_row[group.prompt.dataset, group.prompt.row].append(_prompt_score(scored, group, config))
     if not by_row:
         return None
     episodes = [episode for group in groups for episode in group.episodes]
@@ -116,9 +110,14 @@ def _score(groups: Sequence[Group], config: Config) -> Score | None:
     )
 
 
-def _answers(episodes: Sequence[Episode], extracted: bool) -> list[str | None]:
-    """What each reply votes for. A user's function names no answer, so there the whole reply is one."""
-    return [x.feedback.extracted if extracted else x.messages[-1]["content"].strip() for x in episodes]
+def _prompt_score(episodes: Sequence[Episode], group: Group, config: Config) -> float:
+    settings, rewards = config.evaluation[0], [episode.feedback.reward or 0.0 for episode in episodes]
+    if settings.metric == "pass@k":
+        return pass_at_k(rewards, settings.k_value)
+    # A user's function names no answer, so there the whole reply is one.
+    read = config.env[group.prompt.env_name].reads_answers
+    answers = [x.feedback.extracted if read else x.messages[-1]["content"].strip() for x in episodes]
+    return cons_at_k(rewards, answers, settings.k_value)
 
 
 def _new_folder(save_path: str) -> Path:

@@ -1,4 +1,4 @@
-"""Turns Ctrl-C and SIGTERM into an exception, at a moment when the weights are those of a whole step."""
+"""Turns Ctrl-C, SIGTERM and SIGHUP into an exception, once the weights are those of a whole step."""
 
 import os
 import signal
@@ -8,19 +8,22 @@ from typing import Any, Self
 
 from coppice.errors import Interrupted
 
+_NAMES = {"SIGINT": "Ctrl-C", "SIGTERM": "SIGTERM", "SIGHUP": "SIGHUP"}
+
 
 class Interrupts:
     """Only a program's main thread gets signals. In any other, this does nothing."""
 
     def __init__(self) -> None:
         self.received: str | None = None
-        self._held = False
+        self.held = False
         self._previous: dict[int, Any] = {}
 
     def __enter__(self) -> Self:
         if threading.current_thread() is threading.main_thread():
-            for number in (signal.SIGINT, signal.SIGTERM):
-                self._previous[number] = signal.signal(number, self._handle)
+            for number in (each for each in signal.Signals if each.name in _NAMES):
+                if number.name != "SIGHUP" or signal.getsignal(number) != signal.SIG_IGN:  # as under nohup
+                    self._previous[number] = signal.signal(number, self._handle)
         return self
 
     def __exit__(self, *_: object) -> None:
@@ -28,10 +31,10 @@ class Interrupts:
             signal.signal(number, signal.SIG_DFL if handler is None else handler)
 
     def hold(self) -> None:
-        self._held = True
+        self.held = True
 
     def release(self) -> None:
-        self._held = False
+        self.held = False
         if self.received:
             self._interrupt()
 
@@ -40,10 +43,10 @@ class Interrupts:
             if number == signal.SIGINT:  # schedulers repeat SIGTERM without meaning anything by it
                 raise KeyboardInterrupt
             return
-        self.received = "Ctrl-C" if number == signal.SIGINT else "SIGTERM"
+        self.received = _NAMES[signal.Signals(number).name]
         with suppress(OSError):  # not through the console, which this thread may be in the middle of
             os.write(2, b"\nStopping at a whole step. Press Ctrl-C to quit at once, without saving.\n")
-        if not self._held:
+        if not self.held:
             self._interrupt()
 
     def _interrupt(self) -> None:

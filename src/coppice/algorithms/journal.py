@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack
 from dataclasses import dataclass, field
 from importlib.metadata import version
 from pathlib import Path
@@ -38,12 +38,13 @@ class Trainable(Protocol):
 
 @dataclass(frozen=True)
 class _Whole:
-    """How things stood when a step had ended."""
+    """How things stood once a step had made its updates."""
 
     step: int = 0
     metrics: dict[str, float] = field(default_factory=dict)
     state: dict[str, Any] = field(default_factory=dict)
     logs: dict[str, Any] = field(default_factory=dict)
+    recorded: bool = True
 
 
 class Journal:
@@ -59,7 +60,8 @@ class Journal:
         timed = settings.enabled and settings.seconds_to_save is not None
         self._deadline = launched + (settings.seconds_to_save or 0) if timed else math.inf
         self._longest = dict.fromkeys((_STEP_TIME, _VALIDATION_TIME), 0.0)
-        self._whole, self._saved_step = _Whole(), 0
+        self._whole = self._saved = _Whole()
+        self.trained = False  # until then there is nothing to save
 
     @property
     def step(self) -> int:
@@ -73,7 +75,16 @@ class Journal:
 
     @property
     def model_path(self) -> Path | None:
-        return self._directory.step(self._saved_step) if self._saved_step else None
+        return self._directory.step(self._saved.step) if self._saved.step else None
+
+    @property
+    def unrecorded(self) -> dict[str, float] | None:
+        """That step's metrics so far, if it has yet to be validated and logged."""
+        return None if self._whole.recorded else self._whole.metrics
+
+    @property
+    def complete(self) -> bool:
+        return self.step >= self._steps and self._whole.recorded
 
     def __enter__(self) -> Self:
         recipe, owner = self._setup.recipe, None
@@ -87,9 +98,9 @@ class Journal:
             )
             self._exits = exits.pop_all()
         if self.resumed and not self.folder.has_history:
-            self._console.warn(
-                f"The logs of the earlier steps were not found, so {self.folder.path} lacks them."
-            )
+            self._console.warn(f"Logs of the earlier steps were not found, so {self.folder.path} lacks them.")
+        for metrics in self.folder.metrics():
+            self._time(metrics)
         return self
 
     def __exit__(self, *_: object) -> None:
@@ -102,38 +113,36 @@ class Journal:
             self._console.warn(f"{path} is damaged: {fault}. It is now {self._directory.set_aside(path)}.")
         if self.resumed:
             saved = self.resumed.manifest
-            self._whole = _Whole(saved.step, saved.metrics, saved.state, saved.logs)
-            self._saved_step = saved.step
-            verb = "Resuming from" if saved.step < self._steps else "This run is already complete, at"
+            self._whole = self._saved = _Whole(
+                saved.step, saved.metrics, saved.state, saved.logs, saved.recorded
+            )
+            self.trained = True
+            verb = "This run is already complete, at" if self.complete else "Resuming from"
             self._console.note(f"{verb} step {saved.step}: {self.resumed.path}")
 
     def keep(self, trainable: Trainable, loop: Callable[[], None]) -> None:
-        """Run the loop, and see its last whole step saved whether it ends or is interrupted."""
+        """Run the loop, and see its last whole step saved whether it ends, fails or is interrupted."""
         self._trainable = trainable
         self._console.begin(self._steps, self.step + 1)
-        with self._interrupts, self._saves_finishing():
+        with self._interrupts:
             try:
                 loop()
                 self._interrupts.hold()
             except Interrupted:
-                if not self._settings.enabled:
-                    raise
+                pass
+            except Exception:
+                if not self._interrupts.held:
+                    self._interrupts.hold()
+                    self._save("stop")
+                self._saver.finish()
+                raise
             self._save("stop")
-        if self._interrupts.received and self.step < self._steps:
+            self._saver.finish()
+        if self._interrupts.received and not self.complete:
             saved = (
-                f"Saved {self.model_path}; the same command continues" if self.step else "No step had ended"
+                f"Saved {self.model_path}; the same command continues" if self.model_path else "Saved nothing"
             )
             raise Interrupted(f"stopped by {self._interrupts.received}. {saved}.")
-
-    @contextmanager
-    def _saves_finishing(self) -> Iterator[None]:
-        """A save that is under way outlasts a failure of the loop, but not a second Ctrl-C."""
-        try:
-            yield
-        except Exception:
-            self._saver.finish()
-            raise
-        self._saver.finish()
 
     def steps(self) -> Iterator[int]:
         """The steps that remain, for as long as there is time for another one and a save."""
@@ -146,38 +155,50 @@ class Journal:
                 return
 
     def before_update(self) -> None:
-        """From here until the step is recorded, the weights belong to no whole step."""
+        """From here until `updated`, the weights belong to no whole step."""
         self._saver.release_tensors()
         if self._settings.enabled:
             self._interrupts.hold()
 
-    def record(self, step: int, metrics: dict[str, float], state: dict[str, Any]) -> None:
-        """Log a step that has ended, and save it if that is due. `state` is JSON, and a copy."""
+    def updated(self, step: int, metrics: dict[str, float], state: dict[str, Any]) -> None:
+        """A step has made its updates, so it can be saved. `state` is JSON, and a copy."""
+        self._whole = _Whole(step, metrics, state, self.folder.position(), recorded=False)
+        self.trained |= metrics["train/num_valid_samples"] > 0
+
+    def interruptible(self) -> None:
+        """Call this before long work on a step that is updated and not yet recorded."""
+        self._interrupts.release()
+
+    def record(self, metrics: dict[str, float]) -> None:
+        """Log the last whole step, and save it if that is due."""
+        self._interrupts.hold()
+        step = self.step
         self.folder.log_metrics(step, metrics)
+        self._whole = _Whole(step, metrics, self.state, self.folder.position())
+        self._time(metrics)
+        if step % self._settings.save_period == 0 or step >= self._steps:
+            self._save("ranked")
+        elif self._settings.ft_save_period and step % self._settings.ft_save_period == 0:
+            self._save("recovery")
         if step:
             self._console.step(step, metrics)
         if _VALIDATION_TIME in metrics:
             self._console.validation(step, metrics)
-        self._whole = _Whole(step, metrics, state, self.folder.position())
-        validating = metrics.get(_VALIDATION_TIME, 0.0)
-        for name, seconds in (
-            (_VALIDATION_TIME, validating),
-            (_STEP_TIME, metrics.get(_STEP_TIME, 0) - validating),
-        ):
-            self._longest[name] = max(self._longest[name], seconds)
-        if step % self._settings.save_period == 0 or step == self._steps:
-            self._save("ranked")
-        elif self._settings.ft_save_period and step % self._settings.ft_save_period == 0:
-            self._save("recovery")
         self._interrupts.release()
+
+    def _time(self, metrics: dict[str, float]) -> None:
+        validating = metrics.get(_VALIDATION_TIME, 0.0)
+        seconds = {_VALIDATION_TIME: validating, _STEP_TIME: metrics.get(_STEP_TIME, 0.0) - validating}
+        self._longest = {name: max(self._longest[name], seconds[name]) for name in seconds}
 
     def _save(self, purpose: Purpose) -> None:
         whole = self._whole
-        if not self._settings.enabled or whole.step == self._saved_step:
+        if not (self._settings.enabled and self.trained) or whole is self._saved:
             return
         manifest = Manifest(
             step=whole.step,
             purpose=purpose,
+            recorded=whole.recorded,
             metrics={name: value for name, value in whole.metrics.items() if math.isfinite(value)},
             identity=self._identity,
             versions={name: version(name) for name in _PACKAGES},
@@ -185,8 +206,8 @@ class Journal:
             state=whole.state,
             probe=self._trainable.probe(),
         )
-        self._saver.start(manifest, self._write, self.folder.logs)
-        self._saved_step = whole.step
+        self._saver.start(manifest, None if whole.step == self._saved.step else self._write, self.folder.logs)
+        self._saved = whole
 
     def _write(self, folder: Path) -> None:
         write_recipe(folder, self._setup.recipe.resolved)

@@ -8,7 +8,9 @@ from coppice.algorithms.setup import Setup
 from coppice.checkpoints.directory import KEY, Directory
 from coppice.checkpoints.format import Checkpoint, checksum
 from coppice.config import Config
+from coppice.config.code import code_hash
 from coppice.config.ignored import expand, unselected_blocks
+from coppice.config.imports import import_object
 from coppice.config.tree import key_of, leaves, within
 from coppice.errors import InputError
 
@@ -22,7 +24,11 @@ _FREE = {
     "data": "num_workers",
 }
 # These count by what they name, in `identity`, so that a file may move.
-_BY_CONTENT = {"": "env", "data": "default train validation", "policy": "model_name tokenizer"}
+_BY_CONTENT = {
+    "": "env",
+    "data": "custom_dataloader default train validation",
+    "policy": "model_name tokenizer",
+}
 
 
 def identity(setup: Setup) -> dict[str, str]:
@@ -39,6 +45,10 @@ def identity(setup: Setup) -> dict[str, str]:
             found[f"data.{role}[{index}]"] = f"{len(rows)} rows with hash {rows.fingerprint}{weight}"
             parts = setup.environments.rewards(rows.env_name)
             found[f"env.{rows.env_name}"] = " + ".join(f"{x.weight:g} x {x.name} ({x.source})" for x in parts)
+    data = setup.recipe.config.data
+    if data.use_multiple_dataloader and data.custom_dataloader:
+        key = "data.custom_dataloader"
+        found[key] = f"code with hash {code_hash(import_object(data.custom_dataloader, key))}"
     return found
 
 
@@ -60,7 +70,8 @@ def find_resume(setup: Setup, own: dict[str, str]) -> tuple[Checkpoint | None, d
         message = (
             f"{directory.path} holds a different run. Since {checkpoint.path.name}, these changed:{changes}\n"
             f"To continue that run, undo them. {afresh}\n"
-            f"To branch from its weights, also set policy.model_name={checkpoint.path}"
+            f"To branch from its weights, also run `coppice export {checkpoint.path} MODEL` "
+            "and set policy.model_name=MODEL"
         )
         raise InputError.at(KEY, message)
     return checkpoint, damaged

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 from pathlib import Path
+from statistics import fmean
 from typing import Any
 
 from coppice.algorithms.journal import Journal
@@ -34,14 +35,12 @@ class RunResult:
 def train(setup: Setup, console: Console, launched: float) -> RunResult:
     stream, steps = schedule(setup)
     with Journal(setup, steps, console, launched) as journal:
-        if journal.step < steps:
+        if not journal.complete:
             with setup.environments, reusing_memory():
                 run = _Run(setup, stream, steps, journal, console)
                 journal.keep(run.runtime, run.loop)
-    result = RunResult(
-        journal.folder.metrics(), journal.folder.path, journal.model_path, journal.step >= steps
-    )
-    if not journal.state["trained"]:
+    result = RunResult(journal.folder.metrics(), journal.folder.path, journal.model_path, journal.complete)
+    if not journal.trained:
         raise RunError(
             "nothing was trained: every reply was unscored, or cut off under grpo.overlong_filtering. "
             f"See `failure` and `stop_reason` in {result.log_dir / 'rollouts.jsonl'}."
@@ -51,7 +50,7 @@ def train(setup: Setup, console: Console, launched: float) -> RunResult:
 
 
 def _conclude(setup: Setup, result: RunResult, console: Console) -> None:
-    if not any(metrics.get("train/groups_with_signal", 1) for metrics in result.metrics if metrics["step"]):
+    if {metrics["train/groups_with_signal"] for metrics in result.metrics if metrics["step"]} == {0}:
         console.warn("No group had signal at any step, so the reward has taught the model nothing.")
     first, last = (result.metrics[0], result.metrics[-1]) if result.metrics else ({}, {})
     before = first.get("validation/accuracy") if first.get("step") == 0 else None
@@ -78,7 +77,6 @@ class _Run:
             stream.load_state_dict(saved["stream"])
         self.recent_rewards: dict[str, float] = dict(saved.get("recent_rewards", {}))
         self.unscored_steps: int = saved.get("unscored_steps", 0)
-        self.trained: bool = saved.get("trained", False)
         self.held_out = setup.data.validation_prompts(config.grpo.max_val_samples, config.grpo.seed)
         self.diagnoses = Diagnoses()
         self.runtime = LocalRuntime(config, setup.model_config, setup.chat, steps, journal.resumed)
@@ -95,14 +93,23 @@ class _Run:
 
     def loop(self) -> None:
         if not self.journal.resumed and self._validates_at(0):
-            self.journal.record(0, self._validate(0), self._state())
+            self.journal.record(self._validate(0))
+        if self.journal.unrecorded:
+            self._end_step(self.journal.unrecorded)
         for step in self.journal.steps():
             clock = Stopwatch()
             with clock.time("total_step_time"):
                 metrics = self._step(step, clock)
-                if self._validates_at(step):
-                    metrics |= self._validate(step)
-            self.journal.record(step, metrics | clock.metrics("train"), self._state())
+            metrics |= clock.metrics("train")
+            self.journal.updated(step, metrics, self._state())
+            self._end_step(metrics)
+
+    def _end_step(self, metrics: dict[str, float]) -> None:
+        if self._validates_at(self.journal.step):
+            self.journal.interruptible()
+            metrics = metrics | self._validate(self.journal.step)
+            metrics["timing/train/total_step_time"] += metrics["timing/validation/total_validation_time"]
+        self.journal.record(metrics)
 
     def _state(self) -> dict[str, Any]:
         """No random state is needed: every draw is seeded by the run's seed and its place in the run."""
@@ -110,7 +117,6 @@ class _Run:
             "stream": self.stream.state_dict(),
             "recent_rewards": dict(self.recent_rewards),
             "unscored_steps": self.unscored_steps,
-            "trained": self.trained,
         }
 
     def _step(self, step: int, clock: Stopwatch) -> dict[str, float]:
@@ -124,17 +130,19 @@ class _Run:
         rewards = [[shaped_reward(episode, grpo) for episode in group.episodes] for group in groups]
         metrics = rollout_metrics(groups, rewards, advantages)
         self._watch(groups, metrics)
-        metrics |= update_policy(
+        return metrics | update_policy(
             self.runtime, groups, advantages, self.config, clock, self.console, self.journal.before_update
         )
-        self.trained |= metrics["train/num_valid_samples"] > 0
-        return metrics
 
     def _watch(self, groups: list[Group], metrics: dict[str, float]) -> None:
         for message in self.diagnoses.observe(groups, metrics):
             self.console.warn(message)
         for name in dict.fromkeys(group.prompt.dataset for group in groups):
-            if (reward := metrics.get(f"train-{name}/reward")) is not None:
+            own = (
+                x.feedback.reward for group in groups if group.prompt.dataset == name for x in group.episodes
+            )
+            if scored := [reward for reward in own if reward is not None]:
+                reward = fmean(scored)
                 before = self.recent_rewards.get(name, reward)
                 self.recent_rewards[name] = before + RECENCY * (reward - before)
         self.unscored_steps = 0 if "train/reward" in metrics else self.unscored_steps + 1

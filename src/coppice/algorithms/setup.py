@@ -38,7 +38,7 @@ def prepare(recipe: Recipe, train: Any, validation: Any, rewards: Mapping[str, A
     if not problems:
         problems += _ungradable(config, data, environments)
         problems += _lacks_validation(config, data, training)
-        problems += _never_logged(config, data) if training else ()
+        problems += _never_logged(config, data, environments) if training else ()
     if problems:
         raise InputError(problems)
     return Setup(recipe, model_config, chat, data, environments)
@@ -64,6 +64,12 @@ def _ungradable(config: Config, data: Data, environments: Environments) -> Itera
         if environments.needs_answer(rows.env_name) and not rows.has_answers:
             message = f"{rows.unanswered}: no gold answer, which env.{rows.env_name} needs. Set output_key."
             yield Problem(rows.entry.key, message)
+        graders = {part.source for part in environments.rewards(rows.env_name)}
+        if rows.entry.spec.multiple_choice and config.env[rows.env_name].math_verify_impl in graders:
+            message = (
+                "its answers are letters. Give it an env whose verifier_type is multilingual_multichoice."
+            )
+            yield Problem(rows.entry.key, message)
     for name, block in config.env.items():
         passed = any(part.function == FROM_PYTHON for part in block.reward or ())
         if passed and sets and all(rows.env_name != name for rows in sets):
@@ -87,13 +93,26 @@ def _lacks_validation(config: Config, data: Data, training: bool) -> Iterator[Pr
         yield Problem("data.validation", message)
 
 
-def _never_logged(config: Config, data: Data) -> Iterator[Problem]:
-    """Metrics of a dataset that this run does not have."""
-    logged = ["timing", "train", *(f"{rows.role}-{rows.name}" for rows in data.train + data.validation)]
+def _never_logged(config: Config, data: Data, environments: Environments) -> Iterator[Problem]:
+    """Metrics of a dataset or reward that this run does not have."""
+    rewards: dict[str, set[str]] = {"timing": set()}
+    for rows in data.train + data.validation:
+        for prefix in (rows.role, f"{rows.role}-{rows.name}"):
+            rewards.setdefault(prefix, set()).update(
+                part.name for part in environments.rewards(rows.env_name)
+            )
     named = {f"checks[{index}].metric": check.metric for index, check in enumerate(config.checks)}
-    ranking = logged_name(config.checkpointing.metric_name or "")
-    if config.checkpointing.enabled and ranking.startswith("validation-"):
+    ranking = logged_name(config.checkpointing.metric_name or "val:accuracy")
+    if config.checkpointing.enabled and ranking != "validation/accuracy":  # without that one, age ranks
         named["checkpointing.metric_name"] = ranking
     for key, metric in named.items():
-        if not metric.startswith(tuple(f"{x}/" for x in logged + ["validation"] * bool(data.validation))):
-            yield Problem(key, f"this run will not log {metric}. Its datasets are {', '.join(logged[2:])}.")
+        prefix, _, name = metric.partition("/")
+        if prefix not in rewards:
+            remedy = f"Its metrics begin with {', '.join(rewards)}"
+        elif name.startswith("rewards/") and name.removeprefix("rewards/") not in rewards[prefix]:
+            remedy = f"The rewards there are {', '.join(sorted(rewards[prefix]))}"
+        elif name == "pass_k" and config.grpo.val_num_generations_per_prompt == 1:
+            remedy = "Raise grpo.val_num_generations_per_prompt"
+        else:
+            continue
+        yield Problem(key, f"this run will not log {metric}. {remedy}.")

@@ -86,7 +86,10 @@ class Directory:
         recovery = [each for each in found if period and each.manifest.step % period == 0]
         kept = [found[0], *ranked[: settings.keep_top_k], *recovery[: settings.ft_keep_latest_k or 0]]
         for path in {each.path for each in found} - {each.path for each in kept}:
-            shutil.rmtree(path.rename(path.with_name(_IN_TRANSIT + path.name)))
+            with suppress(
+                OSError
+            ):  # as when it is in use: no reason to end a run, and the next save tries again
+                shutil.rmtree(path.rename(path.with_name(_IN_TRANSIT + path.name)))
 
 
 @contextmanager

@@ -61,12 +61,10 @@ def _choose(source: Path) -> Checkpoint:
     try:
         if steps := directory.steps():
             path = steps[0]
-            Checkpoint.open(path).verify()
             settings = Checkpoint.open(path).recipe().config.checkpointing
             path = best_first(directory.checkpoints(), settings)[0].path
         checkpoint = Checkpoint.open(path)
-        if path not in steps[:1]:
-            checkpoint.verify()
+        checkpoint.verify()
     except Damaged as error:
         raise InputError.at("", f"{path} is damaged: {error}. Name another step's folder.") from None
     return checkpoint

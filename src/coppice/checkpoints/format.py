@@ -33,6 +33,7 @@ class Manifest(BaseModel):
 
     step: int
     purpose: Purpose
+    recorded: bool  # False if it was saved before its validation, which resuming then runs first
     metrics: dict[str, float]
     identity: dict[str, str]  # recipe key -> what that model, dataset or reward was, by content
     versions: dict[str, str]
@@ -94,13 +95,23 @@ class Checkpoint:
 
 def seal(folder: Path, manifest: Manifest) -> None:
     """Add the manifest of the files that are now in `folder`, and wait until all of it is on disk."""
-    files = {
-        path.relative_to(folder).as_posix(): checksum([path]) for path in folder.rglob("*") if path.is_file()
-    }
-    contents = manifest.model_dump() | {"files": dict(sorted(files.items()))}
+    files = sorted(path for path in folder.rglob("*") if path.is_file())
+    sync(folder.rglob("*"))
+    _write(folder, manifest, {path.relative_to(folder).as_posix(): checksum([path]) for path in files})
+
+
+def reseal(folder: Path, manifest: Manifest) -> None:
+    """Give the same files another manifest."""
+    _write(folder, manifest, Checkpoint.open(folder).manifest.files)
+
+
+def _write(folder: Path, manifest: Manifest, files: dict[str, str]) -> None:
+    contents, draft = manifest.model_dump() | {"files": files}, folder / f".{MANIFEST}"
     stored = {"format": FORMAT, "checksum": _digest(contents), "contents": contents}
-    (folder / MANIFEST).write_text(json.dumps(stored, indent=1), encoding="utf-8")
-    sync([*folder.rglob("*"), folder])
+    draft.write_text(json.dumps(stored, indent=1), encoding="utf-8")
+    sync([draft])
+    draft.replace(folder / MANIFEST)
+    sync([folder])
 
 
 def checksum(files: Iterable[Path]) -> str:

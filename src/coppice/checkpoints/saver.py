@@ -10,11 +10,13 @@ from pathlib import Path
 from threading import Event, Thread
 
 from coppice.checkpoints.directory import Directory, appearing_whole
-from coppice.checkpoints.format import Manifest, seal, sync
+from coppice.checkpoints.format import Manifest, reseal, seal, sync
 from coppice.config import CheckpointingConfig
 from coppice.errors import RunError
 
 DEADLINE_SECONDS = 3600
+
+Writer = Callable[[Path], None]
 
 
 class Saver:
@@ -26,8 +28,11 @@ class Saver:
         self._finished.set()
         self._failure: Exception | None = None
 
-    def start(self, manifest: Manifest, write: Callable[[Path], None], logs: Sequence[Path]) -> None:
-        """`write` fills a folder. The `logs` that the manifest points into reach the disk before it does."""
+    def start(self, manifest: Manifest, write: Writer | None, logs: Sequence[Path]) -> None:
+        """`write` fills a new folder; with None, the step's files are there already.
+
+        The `logs` that the manifest points into reach the disk before it does.
+        """
         self.finish()
         self._read.clear()
         self._finished.clear()
@@ -40,19 +45,22 @@ class Saver:
     def finish(self) -> None:
         self._wait(self._finished)
 
-    def _save(self, manifest: Manifest, write: Callable[[Path], None], logs: Sequence[Path]) -> None:
-        start = time.monotonic()
+    def _save(self, manifest: Manifest, write: Writer | None, logs: Sequence[Path]) -> None:
+        start, target = time.monotonic(), self._directory.step(manifest.step)
         try:
-            with appearing_whole(self._directory.step(manifest.step)) as folder:
-                write(folder)
-                self._read.set()
-                sync(filter(Path.exists, logs))
-                seal(folder, manifest)
+            sync(filter(Path.exists, logs))
+            if write is None:
+                reseal(target, manifest)
+            else:
+                with appearing_whole(target) as folder:
+                    write(folder)
+                    self._read.set()
+                    seal(folder, manifest)
+                self.longest_seconds = max(self.longest_seconds, time.monotonic() - start)
             self._directory.prune(self._settings)
         except Exception as error:  # safetensors and tokenizers have their own kinds, even for a full disk
             self._failure = error
         finally:
-            self.longest_seconds = max(self.longest_seconds, time.monotonic() - start)
             self._read.set()
             self._finished.set()
 

@@ -14,7 +14,7 @@ from coppice.errors import Problem
 Role = Literal["train", "validation"]
 
 DATA_FILE = re.compile(r"\.(jsonl|ndjson|json|csv|tsv|txt|parquet|arrow)(\.gz)?$", re.IGNORECASE)
-_EVERY_DATASET = "dataset_name data_path name repeat max_samples prompt_file processor env_name"
+_EVERY_DATASET = "dataset_name data_path file_format name repeat max_samples prompt_file processor env_name"
 _PROCESSORS = (
     "default",
     "math_hf_data_processor",
@@ -160,10 +160,10 @@ class DataConfig(BaseModel):
         own = self._written(role) or self._written("train")
         options = self._defaults() | (own[0][1] if len(own) == 1 else {})
         spec = DATASETS.get(options.get("dataset_name") or "")
-        if spec is None or spec.hub_id or options["dataset_name"] == "word_problems":
+        if spec is None or spec.hub_id or options["dataset_name"] == "arithmetic":
             options["dataset_name"] = None
         if not self._written(role):
-            options |= dict.fromkeys(("name", "repeat", "max_samples"))
+            options |= {name: self._defaults().get(name) for name in ("name", "repeat", "max_samples")}
         return self._resolve(f"data.{role}", role, options | dict.fromkeys(("data_path", "subset", "split")))
 
     def _defaults(self) -> dict[str, Any]:
@@ -230,6 +230,12 @@ def check_data(data: DataConfig, inherited: set[str]) -> tuple[list[Problem], li
             entry = DataEntry.model_validate(given | {"key": key, "role": role})
             refusals = [Problem(place[name], why) for name in given if (why := _refusal(entry, name))]
             problems += refusals
+            left_over = place.get("data_path") in inherited and place.get("dataset_name") not in inherited
+            if left_over and entry.spec.hub_id and entry.data_path and "data_path" in own:
+                message = (
+                    f"was written for another dataset. Give it again if it is a copy of {entry.dataset_name}"
+                )
+                problems.append(Problem(place["data_path"], f"{message}, or set it to null."))
             for name in () if refusals else given:
                 reason = data._why_not(entry, name)
                 if name not in own:

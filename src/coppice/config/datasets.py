@@ -33,12 +33,12 @@ _MMLU_FILES = {"mmlu": "mmlu", "mmlu_EN-US": "mmlu"} | {
 
 DATASETS = {
     "ResponseDataset": DatasetSpec(
-        None, "response", f"{_SOURCE} input_key output_key file_format", pair_layout="ranked_pair"
+        None, "response", f"{_SOURCE} input_key output_key", pair_layout="ranked_pair"
     ),
     "openai_format": DatasetSpec(None, "openai", f"{_SOURCE} chat_key tool_key system_key system_prompt"),
     "PreferenceDataset": DatasetSpec(None, None, _SOURCE, pair_layout="ranked_pair"),
     "BinaryPreferenceDataset": DatasetSpec(None, None, f"{_SOURCE} {_PAIR_KEYS}", pair_layout="binary_pair"),
-    "word_problems": DatasetSpec(None, "response", "split"),
+    "arithmetic": DatasetSpec(None, "response", "split"),
     "OpenMathInstruct-2": DatasetSpec(
         "nvidia/OpenMathInstruct-2",
         "response",

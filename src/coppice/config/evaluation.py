@@ -83,7 +83,7 @@ def as_validation(tree: Tree, own: set[KeyPath]) -> tuple[Tree, set[KeyPath]]:
 
 def in_own_terms(text: str) -> str:
     for pattern, name in _OWN_TERMS.items():
-        text = re.sub(rf"(?<![\w./-]){pattern}\b", name, text)
+        text = re.sub(rf"(?<![\w/-]){pattern}\b", name, text)
     return text
 
 

@@ -2,6 +2,7 @@
 
 import hashlib
 import importlib
+import os
 import sys
 from functools import reduce
 from pathlib import Path
@@ -16,7 +17,7 @@ def import_object(spec: str, key: str) -> Any:
     where, _, name = spec.rpartition(":" if ":" in spec else ".")
     if not where or not name or (name == "py" and ":" not in spec):
         raise InputError.at(key, f"write {spec} as file.py:name or package.module:name.")
-    if where.endswith(".py") and not Path(where).expanduser().is_file():
+    if where.endswith(".py") and not os.path.isfile(os.path.expanduser(where)):
         raise InputError.at(key, f"there is no file {where} (the working directory is {Path.cwd()}).")
     try:
         module = _import_file(Path(where)) if where.endswith(".py") else _import_module(where)

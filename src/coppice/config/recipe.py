@@ -14,7 +14,7 @@ from coppice.config.files import BUNDLED, find_recipe, layered, read_recipe
 from coppice.config.ignored import BACKEND_ONLY, expand, unselected_blocks
 from coppice.config.interpolation import interpolate, resolve
 from coppice.config.overrides import apply_override
-from coppice.config.refusals import OTHER_ALGORITHMS, refused
+from coppice.config.refusals import DORMANT, OTHER_ALGORITHMS, refused
 from coppice.config.rules import conflicts
 from coppice.config.schema import Config
 from coppice.config.tree import KeyPath, Tree, get, key_of, leaves, merged, path_of, remove, within
@@ -150,7 +150,9 @@ def _with_datasets(
 
 
 def _without_effect(written: Tree, config: Config, unselected: Sequence[str]) -> list[str]:
-    unused = [*expand(BACKEND_ONLY), *unselected]
+    unused = [*expand(BACKEND_ONLY), *expand(DORMANT), *unselected]
+    if config.data.use_multiple_dataloader:
+        unused.append("grpo.max_num_epochs")
     if config.loss_fn.positive_example_nll_weight:
         unused.append("loss_fn.positive_example_nll_weight")
     keys = (key_of(path) for path, _ in leaves(written))

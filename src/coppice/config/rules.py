@@ -27,6 +27,7 @@ def conflicts(config: Config, tree: Tree, training: bool) -> Iterator[Problem]:
     yield from _steps(config.grpo)
     yield from _rewards(config.grpo)
     yield from _updates(config)
+    yield from _loaders(config)
     yield from _ratio(config.loss_fn)
     yield from _truncation(config.loss_fn)
     yield from _backends(config.policy)
@@ -92,6 +93,13 @@ def _updates(config: Config) -> Iterator[Problem]:
         yield Problem("policy.train_global_batch_size", f"is {batch}, which does not divide {step}. {remedy}")
     elif config.loss_fn.force_on_policy_ratio and batch != replies:
         yield Problem("loss_fn.force_on_policy_ratio", f"needs a single update to take {step}. {remedy}")
+
+
+def _loaders(config: Config) -> Iterator[Problem]:
+    batch, step = config.data.num_prompts_per_dataloader, config.grpo.num_prompts_per_step
+    if config.data.use_multiple_dataloader and batch and step % batch:
+        message = f"{batch} does not divide grpo.num_prompts_per_step, {step}. Change either."
+        yield Problem("data.num_prompts_per_dataloader", message)
 
 
 def _ratio(loss: LossConfig) -> Iterator[Problem]:

@@ -91,8 +91,9 @@ def build_data(
         ):
             continue
         try:
-            for rows in _load(Reader(entry, chat, limit, pairs), given):
-                rows.name = _distinct(rows.name, [other.name for other in sets[rows.role]])
+            name = None  # rows that are held out go by the name of their training set
+            for rows in _load(Reader(entry, chat, limit, pairs), given, _own_columns(entry, config.data)):
+                rows.name = name = _distinct(name or rows.name, [other.name for other in sets[rows.role]])
                 sets[rows.role].append(rows)
                 if not rows:
                     problems.append(too_few([rows], f"{rows.role} needs at least one", "Add rows"))
@@ -100,6 +101,8 @@ def build_data(
             problems += error.problems
         except BadSource as error:
             problems.append(Problem(entry.key, str(error)))
+        except OSError as error:
+            problems.append(Problem(entry.key, f"cannot read {error.filename}: {error.strerror}."))
     if training and not problems and not pairs and not config.data.use_multiple_dataloader:
         size = config.grpo.num_prompts_per_step
         if sum(map(len, sets["train"])) < size:
@@ -128,7 +131,15 @@ def _entries(data: DataConfig, role: Role, given: Any) -> list[tuple[DataEntry, 
     return [(entry, None) for entry in (data.train_entries if role == "train" else data.validation_entries)]
 
 
-def _load(reader: Reader, given: Any) -> Iterator[RowSet[Any]]:
+def _own_columns(entry: DataEntry, data: DataConfig) -> dict[str, str]:
+    """The column names that were chosen for this dataset, and not for all."""
+    usual = {"input_key": "input", "output_key": "output", "system_key": None, "tool_key": "tools"}
+    chosen = {option: getattr(entry, option) for option in usual if option in entry.spec.takes.split()}
+    common = {option: (None, usual[option], getattr(data.default, option, None)) for option in usual}
+    return {option: name for option, name in chosen.items() if name not in common[option]}
+
+
+def _load(reader: Reader, given: Any, columns: dict[str, str]) -> Iterator[RowSet[Any]]:
     """The entry's dataset, then the rows that it holds out, if any."""
     entry, held_source = reader.entry, None
     kind = PairSet if reader.pairs else PromptSet
@@ -143,11 +154,11 @@ def _load(reader: Reader, given: Any) -> Iterator[RowSet[Any]]:
         source = _conversations(source)
 
     wanted, held = _choose(entry, len(source), 0 if held_source else entry.split_validation_size or 0)
-    found = scan(source, reader, wanted)
+    found = scan(source, reader, wanted, columns)
     yield kind(name, entry.role, found, ~held, entry.repeat)
     if held_source:
         held = np.ones(len(held_source), bool)
-        found = scan(held_source, reader, held)
+        found = scan(held_source, reader, held, columns)
     if held.any():
         yield kind(name, "validation", found, held, 1)
 

@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import os
 from collections.abc import Mapping, Sequence
 from functools import cached_property
 from pathlib import Path
@@ -46,6 +47,8 @@ class Chat:
                 "The tokenizer has no chat template, so each message is shown as a line of plain text. "
                 f"Set {_KEY}.chat_template to change that."
             )
+        if isinstance(tokenizer.chat_template, str):  # so that a saved model is prompted as it was trained
+            tokenizer.chat_template = _as_defaults(self._template_kwargs) + tokenizer.chat_template
 
     @classmethod
     def load(cls, settings: TokenizerSettings) -> Self:
@@ -121,6 +124,11 @@ def _template_text(setting: str) -> str:
     return read_text(setting, f"{_KEY}.chat_template") if setting.endswith(".jinja") else setting
 
 
+def _as_defaults(arguments: Mapping[str, Any]) -> str:
+    line = "{{% if {0} is not defined %}}{{% set {0} = {1!r} %}}{{% endif %}}{{{{ '' }}}}"
+    return "".join(line.format(name, value) for name, value in arguments.items() if name.isidentifier())
+
+
 def _with_bos(template: str, tokenizer: Any) -> str:
     """Our own templates begin as the tokenizer begins any plain text."""
     adds_bos = tokenizer.encode("a")[:1] == [tokenizer.bos_token_id]
@@ -130,7 +138,7 @@ def _with_bos(template: str, tokenizer: Any) -> str:
 def read_text(path: str, key: str) -> str:
     """A template or prompt file that the recipe names at `key`."""
     try:
-        return Path(path).expanduser().read_text(encoding="utf-8-sig")
+        return Path(os.path.expanduser(path)).read_text(encoding="utf-8-sig")
     except OSError as error:
         message = f"cannot read {path}: {error.strerror} (the working directory is {Path.cwd()})."
         raise InputError.at(key, message) from error

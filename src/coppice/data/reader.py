@@ -36,7 +36,15 @@ class Reader:
     def read(self, row: Row | BadRow, source: Source) -> Example:
         if isinstance(row, BadRow):
             raise row
-        example = self._layout(row, self.entry)
+        try:
+            example = self._layout(row, self.entry)
+        except BadRow as error:
+            if self.entry.spec.hub_id and str(error).startswith("no column"):
+                remedy = (
+                    f"{self.entry.dataset_name} needs it. For columns of your own, set dataset_name=null."
+                )
+                raise BadRow(f"{str(error).partition('. Add it')[0]}. {remedy}") from None
+            raise
         if example.answer is None and self._needs_answer:
             raise Skip("no answer")
         if row.get("image") or row.get("images"):
@@ -85,7 +93,7 @@ def _around_question(entry: DataEntry) -> tuple[str, str]:
         return "", ""
     key = f"{entry.key}.prompt_file"
     text = read_text(entry.prompt_file, key)
-    if entry.processor == "multichoice_qa_processor" or entry.spec.multiple_choice:
+    if entry.processor == "multichoice_qa_processor" or (entry.spec.multiple_choice and "{}" not in text):
         return f"{text}\n\n", ""
     try:
         fields = [field for _, field, _, _ in Formatter().parse(text) if field is not None]

@@ -4,7 +4,7 @@ import hashlib
 from abc import abstractmethod
 from array import array
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import compress
@@ -49,12 +49,18 @@ class Scan:
     dropped: dict[str, np.ndarray]
 
 
-def scan(source: Source, reader: Reader, wanted: np.ndarray) -> Scan:
-    """Check the rows that the mask `wanted` picks. Every bad one is reported, grouped by what is wrong."""
+def scan(source: Source, reader: Reader, wanted: np.ndarray, columns: Mapping[str, str]) -> Scan:
+    """Check the rows that the mask `wanted` picks. Every bad one is reported, grouped by what is wrong.
+
+    `columns` are the options that name a column which a row may lack, but some row must have.
+    """
     kept, questions, unanswered = array("q"), array("q"), array("q")
     dropped: dict[str, array[int]] = defaultdict(lambda: array("q"))
     bad: dict[str, array[int]] = defaultdict(lambda: array("q"))
     for index, row in compress(enumerate(source), wanted.tobytes()):
+        if columns and not isinstance(row, BadRow):
+            present = {str(name).strip().lower() for name in row}
+            columns = {option: name for option, name in columns.items() if name.lower() not in present}
         try:
             example = reader.read(row, source)
             if not reader.fits(example):
@@ -79,6 +85,11 @@ def scan(source: Source, reader: Reader, wanted: np.ndarray) -> Scan:
         if others := sorted(row for rows in list(bad.values())[_KINDS_SHOWN:] for row in rows):
             lines.append(f"{source.where(others)}: other faults, which are shown once these are corrected.")
         raise InputError(Problem(reader.entry.key, line) for line in lines)
+    if columns and kept:
+        message = "{} has no column {}. Correct or remove it."
+        raise InputError(
+            Problem(f"{reader.entry.key}.{x}", message.format(source.label, columns[x])) for x in columns
+        )
     drops = {reason: np.asarray(rows) for reason, rows in dropped.items()}
     return Scan(source, reader, np.asarray(kept), np.asarray(questions), np.asarray(unanswered), drops)
 

@@ -4,18 +4,25 @@ import glob
 import hashlib
 import inspect
 import json
+import os
 import re
+import shutil
+import tempfile
+import weakref
 from bisect import bisect_right
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from http.client import HTTPException, IncompleteRead
 from importlib import import_module
 from itertools import accumulate, chain
 from pathlib import Path
 from typing import Any
+from urllib.request import urlopen
 
 from coppice.config.data import DATA_FILE, DataEntry
 from coppice.config.imports import import_object
 from coppice.data.files import BadRow, BadSource, Row, Source, open_file
 
+_NETWORK_SECONDS = 60  # the longest silence from a server
 _FORMATS = ".jsonl, .json, .csv, .tsv, .txt, .parquet or .arrow"
 
 
@@ -98,15 +105,15 @@ class _Joined(Source):
 def open_source(entry: DataEntry) -> Source:
     """The rows of any entry but a user's class."""
     where, split = entry.data_path or entry.spec.hub_id, entry.split or "train"
-    if where is None and entry.dataset_name == "word_problems":
+    if where is None and entry.dataset_name == "arithmetic":
         if split not in ("train", "validation"):
-            raise BadSource(f"word_problems has no split {split}. Set split to train or validation.")
-        return Objects(import_module("coppice.data.word_problems").rows(split), entry.dataset_name)
+            raise BadSource(f"arithmetic has no split {split}. Set split to train or validation.")
+        return Objects(import_module("coppice.data.arithmetic").rows(split), entry.dataset_name)
     if not where:
         raise BadSource("names no rows. Set data_path to a file, a folder or a hub id, or set dataset_name.")
     if where.startswith(("http://", "https://")):
         return _download(where, entry.file_format)
-    path = Path(where).expanduser()
+    path = Path(os.path.expanduser(where))
     if path.is_file():
         return _files([str(path)], where, entry.file_format)
     if (path / "state.json").is_file() or (path / "dataset_dict.json").is_file():
@@ -139,19 +146,23 @@ def _format(name: str, file_format: str | None) -> str:
 
 
 def _download(url: str, file_format: str | None) -> Source:
-    """The file is fetched once, into the cache of `datasets`."""
-    import datasets
-
+    """Into a temporary file, which lasts as long as the source."""
     label = public_url(url)
     kind = _format(label, file_format)
-    settings = datasets.DownloadConfig(disable_tqdm=True, extract_compressed_file=label.endswith(".gz"))
+    copy = tempfile.NamedTemporaryFile(prefix="coppice-rows-", suffix=".gz" * label.endswith(".gz"))  # noqa: SIM115
     try:
-        path = datasets.utils.file_utils.cached_path(url, settings)
-    except Exception as error:
+        with urlopen(url, timeout=_NETWORK_SECONDS) as reply:
+            shutil.copyfileobj(reply, copy)
+            if reply.length:
+                raise IncompleteRead(b"")
+        copy.flush()
+    except (OSError, ValueError, HTTPException) as error:
         remedy = "Check the address, or set data_path to a local copy."
-        raise BadSource(f"cannot fetch {label} ({type(error).__name__}). {remedy}") from error
-    source = open_file(Path(path), kind)
+        cause = getattr(error, "reason", type(error).__name__)
+        raise BadSource(f"cannot fetch {label} ({cause}). {remedy}") from None
+    source = open_file(Path(copy.name), kind)
     source.label = label
+    weakref.finalize(source, copy.close)
     return source
 
 
@@ -173,8 +184,12 @@ def _saved(folder: Path, entry: DataEntry) -> Source:
         if not (folder / split / "state.json").is_file():
             raise _no_split(folder, split, sorted(state.parent.name for state in folder.glob("*/state.json")))
         folder /= split
-    elif not entry.spec.hub_id and split not in ("train", folder.name):
-        raise BadSource(f"{folder} holds a single split. Remove split.")
+    elif entry.split not in (None, folder.name, entry.spec.defaults.get("split")) and (
+        split != "train" or (folder.parent / "dataset_dict.json").exists()
+    ):
+        raise BadSource(
+            f"{folder} holds a single split, which is not {split}. Remove split, or change data_path."
+        )
     if entry.subset and not entry.spec.hub_id:
         raise BadSource(f"{folder} is a saved dataset, which has no subsets. Remove subset.")
     try:
@@ -209,6 +224,9 @@ def open_class(entry: DataEntry) -> tuple[Source, Source | None]:
     name = entry.dataset_name
     build = import_object(name, f"{entry.key}.dataset_name")
     options = entry.model_dump(exclude_none=True, exclude={"key", "role", "repeat", "max_samples"})
+    for option in ("data_path", "subset", "split"):
+        if options.get(option, "train") != "train" and option not in accepted(build, options):
+            raise BadSource(f"{name} takes no {option}. Add that parameter, or set {option} to null.")
     try:
         built = build(**accepted(build, options) | (entry.model_extra or {}))
     except Exception as error:

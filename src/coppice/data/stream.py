@@ -59,9 +59,6 @@ class PromptStream:
                 batch_size = self._size // len(data.train)
             elif batch_size is None:
                 problems.append(Problem(_BATCH, "is missing. Set it to the size of the function's batches."))
-        if batch_size and self._size % batch_size:
-            message = f"{batch_size} does not divide grpo.num_prompts_per_step, {self._size}. Change either."
-            problems.append(Problem(_BATCH, message))
         for rows in data.train:
             share = self._size * self._weights[rows.name] / sum(self._weights.values())
             need = batch_size or math.ceil(round(share, 6))

@@ -1,4 +1,4 @@
-"""Graders that read the text after `Answer:` and compare strings."""
+"""Graders that find an answer by a fixed rule and compare strings."""
 
 import re
 import unicodedata
@@ -49,6 +49,12 @@ _ANSWER_WORDS = {
 }
 _OTHER_LETTERS = dict(zip("أبجدঅবডঢ", "ABCDABCD", strict=True))
 _WRAPPERS = re.compile(r"\\(?:boxed|text|textbf|mathrm|mathbf)\b|\\[()\[\]]|[*_`${}()\[\]\u200b]")
+
+
+def last_number(response: str, answer: str) -> Outcome:
+    """For arithmetic, where the maths grader would take the question's own `7 + 5` for 12."""
+    numbers = re.findall(r"(?<![\w)])-?\d+(?:\.\d+)?", response)
+    return Score(float(numbers[-1:] == [answer.strip()]), numbers[-1] if numbers else None)
 
 
 def grade_answer_line(response: str, answer: str, messages: list[Message]) -> Outcome:

@@ -1,22 +1,18 @@
 """Finds an environment's reward functions and checks that they can be called."""
 
-import ast
-import hashlib
 import inspect
 import math
-import textwrap
 from collections.abc import Callable, Mapping
-from contextlib import suppress
 from dataclasses import dataclass, replace
 from numbers import Real
 from typing import Any
 
+from coppice.config.code import code_hash
 from coppice.config.env import FROM_PYTHON, EnvConfig
 from coppice.config.imports import import_object
 from coppice.errors import InputError, Problem
 
 _ARGUMENTS = ("response", "messages", "answer", "row")
-_LITERALS = (str, int, float, bool)
 _GRADERS = {
     "hf_math_verify": "coppice.envs.symbolic:grade",
     "dapo_math_verify": "coppice.envs.literal:grade_answer_line",
@@ -102,20 +98,7 @@ def _load(key: str, entry: Any, block: EnvConfig) -> Reward:
     name = name or (given.rpartition(":")[2] if named else _name_of(function))
     asks, needs_answer = _parameters(key, name, function)
     in_worker = named and not is_async(function) and not given.startswith("__main__")
-    return Reward(name, weight, given if in_worker else function, asks, needs_answer, _code_hash(function))
-
-
-def _code_hash(function: Any) -> str:
-    """Comments and layout do not count, nor does whatever the function calls or reads."""
-    function = getattr(function, "func", function)
-    function = inspect.unwrap(function if inspect.isroutine(function) else type(function).__call__)
-    code = getattr(function, "__code__", None)
-    # Bytecode differs between Python versions, so it serves only where there is no source of its own.
-    text = repr(code and (code.co_code, code.co_names, [x for x in code.co_consts if type(x) in _LITERALS]))
-    if code and code.co_name != "<lambda>":
-        with suppress(OSError, SyntaxError):
-            text = ast.unparse(ast.parse(textwrap.dedent(inspect.getsource(function))))
-    return hashlib.sha256(text.encode()).hexdigest()[:16]
+    return Reward(name, weight, given if in_worker else function, asks, needs_answer, code_hash(function))
 
 
 def _name_of(function: Any) -> str:

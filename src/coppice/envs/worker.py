@@ -49,6 +49,9 @@ def _call(function: Callable[..., Any], arguments: dict[str, Any]) -> Outcome:
 if __name__ == "__main__":
     if sys.platform == "linux":
         ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+    signal.signal(
+        signal.SIGTERM, lambda *_: None
+    )  # a scheduler sends it to every process, and the run decides
     descriptor = int(sys.argv.pop())
     os.set_inheritable(descriptor, False)
     with suppress(EOFError, ConnectionError):  # the run is over

@@ -17,10 +17,12 @@ _PROBE_TOKENS = (1, 7919, 104729, 1299709, 31, 613, 5003, 2)
 
 
 def save_model(module: Any, tokenizer: Any, stop_token_ids: list[int], folder: pathlib.Path) -> None:
-    """The base model's sampling defaults are left out, as training did not use them either."""
+    """The first stop token ends a turn. The base's sampling defaults go, as training did not use them."""
     module.generation_config = GenerationConfig(
         bos_token_id=tokenizer.bos_token_id, eos_token_id=stop_token_ids, pad_token_id=tokenizer.pad_token_id
     )
+    if not isinstance(module.config.get_text_config().eos_token_id, list) and stop_token_ids:
+        module.config.get_text_config().eos_token_id = stop_token_ids[0]
     module.save_pretrained(folder)
     tokenizer.save_pretrained(folder)
 

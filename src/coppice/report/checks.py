@@ -18,6 +18,8 @@ def judge(check: MetricCheck, steps: Sequence[Mapping[str, float | None]]) -> tu
         each[check.metric] for each in steps if check.metric in each and first <= (each["step"] or 0) <= last
     ]
     subject = f"{check.stat} of {check.metric} in steps {first} to {last}"
+    if not {each["step"] for each in steps} >= set(range(max(first, 1), min(last + 1, end))):
+        return False, f"{subject}: the logs lack some of them"
     numbers = [value for value in values if value is not None]
     if not values or len(numbers) < len(values):
         return False, f"{subject}: {'a value is not finite' if values else 'nothing was logged'}"

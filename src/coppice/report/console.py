@@ -3,6 +3,7 @@
 import re
 import sys
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from itertools import chain, islice, zip_longest
 from pathlib import Path
 from time import monotonic
@@ -145,7 +146,8 @@ class Console:
             self._bars.start()
 
     def _line(self, text: str, style: str = "") -> None:
-        self._out.print(Text(printable(text), style))
+        with suppress(OSError, SystemExit):  # rich exits on a closed pipe, which would lose the save
+            self._out.print(Text(printable(text), style))
         self._last_line_at = monotonic()
 
 

@@ -75,6 +75,10 @@ def _no_signal(history: _History) -> str | None:
 def _cut_off(history: _History) -> str | None:
     if not history.held("train/truncation_rate", _STEPS_CUT_OFF, lambda share: share > 0.5):
         return None
+    scored = [(x.feedback.reward, x.sample.stop_reason) for group in history.groups for x in group.episodes]
+    rewards = {reward for reward, _ in scored if reward is not None}
+    if len(rewards) > 1 and (max(rewards), "length") in scored:
+        return None  # the best reward fits in the limit
     return (
         f"Most replies have been cut off at the length limit for {_STEPS_CUT_OFF} steps "
         f"({history.metrics[-1]['train/truncation_rate']:.0%} in the last), so they are scored unfinished.\n"

@@ -26,7 +26,7 @@ _OWNER = "run.json"  # which run the folder belongs to
 @dataclass(frozen=True)
 class RunFolder:
     path: Path
-    has_history: bool  # whether it holds the steps before the one that the run resumed from
+    has_history: bool = False  # whether it holds all the steps up to the one that the run resumed from
 
     @classmethod
     def create(
@@ -52,17 +52,18 @@ class RunFolder:
                 path = _claim(root)
                 owner = {"id": uuid4().hex, "checkpoint_dir": _way(path, checkpoint_dir)}
                 (path / _OWNER).write_text(json.dumps(owner), encoding="utf-8")
+            whole = has_history and all((earlier / name).exists() for name in _LOGS)
             for name in _LOGS:
                 if has_history and (earlier / name).exists():
                     if path != earlier:
                         shutil.copyfile(earlier / name, path / name)
-                    os.truncate(path / name, min(position["sizes"][name], (path / name).stat().st_size))
+                    whole &= _cut(path / name, position["sizes"][name])
                 (path / name).touch()
             write_recipe(path, resolved_config)
         except OSError as error:
             message = f"cannot write to {log_dir}: {error.strerror}. Choose another folder."
             raise InputError.at("logger.log_dir", message) from error
-        return cls(path, has_history)
+        return cls(path, whole)
 
     @property
     def logs(self) -> list[Path]:
@@ -109,6 +110,16 @@ class RunFolder:
 def write_recipe(folder: Path, resolved_config: Mapping[str, Any]) -> None:
     text = yaml.safe_dump(dict(resolved_config), sort_keys=False, allow_unicode=True)
     (folder / "config.yaml").write_text(text, encoding="utf-8")
+
+
+def _cut(log: Path, size: int) -> bool:
+    """Whether the log was that long. If not, it loses its last, partial line."""
+    if whole := log.stat().st_size >= size:
+        os.truncate(log, size)
+    else:
+        with log.open("r+b") as file:
+            file.truncate(sum(len(line) for line in file if line.endswith(b"\n")))
+    return whole
 
 
 def _owner(folder: Path) -> dict[str, Any]:

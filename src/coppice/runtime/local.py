@@ -33,7 +33,9 @@ class LocalSampler:
         self.memory = plan_memory(config, model_config, device, training)
         self.model = load_model(policy, model_config, device)
         sampling = Distribution(generation.temperature, generation.top_k, generation.top_p)
-        self.generator = Generator(self.model, sampling, stopping(generation, chat), self.memory.cache_bytes)
+        self.generator = Generator(
+            self.model, sampling, stopping(generation, chat, self.model), self.memory.cache_bytes
+        )
         self.notes = _notes(config, self.model)
 
 
@@ -68,15 +70,19 @@ class LocalRuntime(LocalSampler):
         return probe(self.model)
 
     def save(self, model_folder: Path, optimizer_folder: Path | None) -> None:
-        stop_ids = dict.fromkeys([*self._chat.stop_token_ids, *sorted(self.generator.stopping.token_ids)])
+        stop_ids = dict.fromkeys(
+            [*reversed(self._chat.stop_token_ids), *sorted(self.generator.stopping.token_ids)]
+        )
         save_model(self.model.module, self._chat.tokenizer, list(stop_ids), model_folder)
         if optimizer_folder:
             optimizer_folder.mkdir()
             self.optimizer.save(optimizer_folder / "part-0.safetensors")
 
 
-def stopping(generation: GenerationConfig, chat: Chat) -> Stopping:
-    own = [] if generation.ignore_eos else chat.stop_token_ids
+def stopping(generation: GenerationConfig, chat: Chat, model: LanguageModel) -> Stopping:
+    listed = model.module.generation_config.eos_token_id
+    ends = listed if isinstance(listed, list) else [listed] * (listed is not None)
+    own = [] if generation.ignore_eos else chat.stop_token_ids + ends
     ids = own if generation.stop_token_ids is None else generation.stop_token_ids
     return Stopping(frozenset(ids), generation.stop_strings or (), chat.tokenizer.decode)
 
