@@ -12,7 +12,7 @@ from pathlib import Path
 
 ROOT = Path(__file__).resolve().parent
 VENV = Path(os.environ.get("COPPICE_VENV", ROOT / ".venv")).resolve()
-PROGRAMS = VENV / ("Scripts" if os.name == "nt" else "bin")
+PROGRAMS = VENV / "bin"
 CPU_TORCH = "torch==2.13.0+cpu"
 # Where to look for it: wherever pip is set to look, then among PyTorch's own CPU builds.
 CPU_TORCH_SOURCES = ([], ["--index-url", "https://download.pytorch.org/whl/cpu"])
@@ -28,7 +28,7 @@ def set_up() -> None:
     if installed.exists() and installed.read_bytes() == wanted:
         return
     print(f"Setting up {VENV}. This takes a few minutes, once.", file=sys.stderr)
-    venv.create(VENV, with_pip=True, symlinks=os.name != "nt")
+    venv.create(VENV, with_pip=True, symlinks=True)
     # Only on Linux does the usual build of torch bring CUDA's libraries with it.
     wants_cpu_build = sys.platform == "linux" and not shutil.which("nvidia-smi")
     if wants_cpu_build and not any(pip_install(CPU_TORCH, *at, quiet=True) for at in CPU_TORCH_SOURCES):
@@ -41,13 +41,13 @@ def set_up() -> None:
 def main() -> None:
     if sys.version_info < (3, 11):  # noqa: UP036
         sys.exit("Coppice needs Python 3.11 or newer.")
+    if os.name != "posix":
+        sys.exit("Coppice needs Linux or macOS. On Windows, use WSL.")
     set_up()
     if command := sys.argv[1:]:
         os.environ["PATH"] = f"{PROGRAMS}{os.pathsep}{os.environ['PATH']}"
         if not shutil.which(command[0]):
             sys.exit(f"There is no command {command[0]}. Try: python3 bootstrap.py coppice --help")
-        if os.name == "nt":  # where exec would return to the shell at once
-            sys.exit(subprocess.run(command).returncode)
         os.execvp(command[0], command)
 
 

@@ -1,6 +1,6 @@
 """Time and memory from a large data file to the first step's prompts.
 
-python benchmarks/data_scale.py [--rows 100000 1000000] [--formats jsonl parquet] [--length 512]
+python -m benchmarks.data_scale [--rows 100000 1000000] [--formats jsonl parquet] [--length 512]
 
 Each case runs in a new process, after the tokenizer has loaded. The rows are word problems of 20 to 90
 words with a worked solution, about as long as GSM8K's; one in a thousand is far too long.
@@ -9,18 +9,18 @@ Exits 1 if a case takes over 10 s or adds over 500 MB, or if time grows faster t
 
 import argparse
 import json
-import multiprocessing
 import random
 import sys
 import tempfile
 import threading
 import time
-from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
 import psutil
 import pyarrow as pa
 import pyarrow.parquet as pq
+
+from benchmarks import host
 
 SECONDS, MEGABYTES = 10, 500
 NOISE = 1.15  # the allowance on "ten times the rows, ten times the time"
@@ -87,11 +87,6 @@ def measure(path, model, length):
     return seconds, cpu_seconds, added, dropped, fingerprints[0]
 
 
-def in_new_process(function, *arguments):
-    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
-        return pool.submit(function, *arguments).result()
-
-
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("--rows", type=int, nargs="+", default=[100_000, 1_000_000])
@@ -106,8 +101,8 @@ def main():
         for count in sorted(options.rows):
             with tempfile.TemporaryDirectory() as folder:
                 path = Path(folder, f"rows.{kind}")
-                in_new_process(write, path, count)
-                seconds, cpu, added, dropped, _ = in_new_process(measure, path, options.model, options.length)
+                host.alone(write, path, count)
+                seconds, cpu, added, dropped, _ = host.alone(measure, path, options.model, options.length)
                 size = path.stat().st_size / 1e6
             print(
                 f"| {kind} | {count:,} | {size:.0f} | {dropped:,} | {seconds:.1f} | {cpu:.1f} | {added:.0f} |"
