@@ -3,6 +3,7 @@
 import math
 import re
 import sys
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import PurePath
@@ -217,6 +218,7 @@ def _notes(train: list[RowSet[Any]], validation: list[RowSet[Any]]) -> Iterator[
         yield from (f"{rows.name} ({rows.role}): {note}" for note in rows.drop_notes)
     trained = np.concatenate([np.empty(0, np.int64), *(rows.question_hashes for rows in train)])
     for rows in validation:
-        if seen := int(np.isin(rows.question_hashes, trained).sum()):
+        own = Counter(rows.question_hashes.tolist())
+        if seen := sum(own[question] for question in set(own).intersection(trained.data)):
             total = rows_text(len(rows.question_hashes), "prompt")
             yield f"{rows.name} (validation): {seen:,} of its {total} also occur in training."

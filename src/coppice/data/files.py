@@ -20,6 +20,7 @@ from typing import Any
 
 import pyarrow as pa
 import pyarrow.parquet as pq
+import xxhash
 from pydantic_core import from_json, to_json
 
 Row = Mapping[str, Any]
@@ -83,7 +84,7 @@ class _File(Source):
 
     def digest(self) -> bytes:
         with self._original.open("rb") as file:
-            return hashlib.file_digest(file, "sha256").digest()
+            return hashlib.file_digest(file, xxhash.xxh3_128).digest()
 
     def _scratch(self) -> Path:
         """A temporary file, for a copy in which single rows can be found."""
