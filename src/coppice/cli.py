@@ -2,7 +2,8 @@
 
 import json
 import sys
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Annotated, NoReturn
 
@@ -26,20 +27,27 @@ Overrides = Annotated[
 ]
 
 
+@contextmanager
+def _interruptible() -> Iterator[None]:
+    try:
+        yield
+    except KeyboardInterrupt as interruption:  # typer would drop its message
+        raise RunError(str(interruption) or "interrupted.") from None
+
+
 @app.command()
+@_interruptible()
 def run(recipe: RecipeName, overrides: Overrides = None) -> None:
     """Train, or continue from the last checkpoint. The recipe's top-level section picks the algorithm."""
     import psutil
 
     from coppice import api
 
-    try:
-        api.run(recipe, overrides=overrides or (), launched=psutil.Process().create_time())
-    except KeyboardInterrupt as interruption:  # typer would drop its message
-        raise RunError(str(interruption) or "interrupted.") from None
+    api.run(recipe, overrides=overrides or (), launched=psutil.Process().create_time())
 
 
 @app.command("eval")
+@_interruptible()
 def evaluate(recipe: RecipeName, overrides: Overrides = None) -> None:
     """Score a model on an evaluation recipe's data, or on a training recipe's validation sets."""
     from coppice import api
@@ -48,6 +56,7 @@ def evaluate(recipe: RecipeName, overrides: Overrides = None) -> None:
 
 
 @app.command()
+@_interruptible()
 def export(
     checkpoint: Annotated[
         Path, typer.Argument(help="A step's folder, or a checkpoint_dir for its best step.")
