@@ -1,6 +1,9 @@
 """Where a run writes its logs, and which outside loggers get its metrics."""
 
+import re
 from typing import Literal
+
+from pydantic import field_validator
 
 from coppice.config.section import Section, key
 
@@ -21,6 +24,14 @@ class MlflowConfig(Section):
     experiment_name: str | None = key(None, "The experiment; null for MLflow's own setting.")
     run_name: str | None = key(None, "The run's name; null lets MLflow choose.")
     tracking_uri: str | None = key(None, "The server; null for `MLFLOW_TRACKING_URI`, else the run folder.")
+
+    @field_validator("tracking_uri")
+    @classmethod
+    def _holds_no_secret(cls, uri: str | None) -> str | None:
+        """The recipe is saved in the run folder and in every checkpoint."""
+        if uri is not None and re.search(r"://[^/]*@|\?", uri):
+            raise ValueError("should have no user, password or query. Put such a URI in MLFLOW_TRACKING_URI")
+        return uri
 
 
 class SwanlabConfig(Section):
