@@ -5,7 +5,7 @@ from pathlib import Path
 import pytest
 
 from coppice import cli
-from tests.runs import write_recipe
+from tests.runs import write_recipe, write_supervised
 from tests.tiny import save_tiny_model
 
 SHARED = Path(__file__).parents[2] / "shared" / "data"
@@ -42,6 +42,27 @@ def workdir(tmp_path, monkeypatch):
 def recipe(workdir, tiny_model):
     """Writes `tests.runs.write_recipe`'s small run, with changes to its sections."""
     return partial(write_recipe, tiny_model)
+
+
+@pytest.fixture
+def supervised(workdir, tiny_model):
+    """The same for sft, dpo or rm."""
+    return partial(write_supervised, tiny_model)
+
+
+@pytest.fixture
+def gradients(monkeypatch):
+    """Fills with each update's gradients by name, before clipping."""
+    from coppice.train.optimizer import Optimizer
+
+    seen, step = [], Optimizer.step
+
+    def recording(optimizer):
+        seen.append({name: x.grad.clone() for name, x in optimizer._parameters.items() if x.grad is not None})
+        return step(optimizer)
+
+    monkeypatch.setattr(Optimizer, "step", recording)
+    return seen
 
 
 @pytest.fixture

@@ -1,7 +1,9 @@
 """Small whole runs, and ways to look at what they left."""
 
 import json
+import signal
 import zlib
+from itertools import cycle
 from pathlib import Path
 
 import yaml
@@ -83,3 +85,66 @@ def outcome(log_dir, step_folder):
 
 def steps_in(folder="results/grpo"):
     return sorted(int(path.name.removeprefix("step_")) for path in Path(folder).glob("step_*"))
+
+
+def signal_during(monkeypatch, owner, method, calls, number=signal.SIGTERM):
+    """Send this process a signal at the start of each of those calls of a method, counting from 1."""
+    original, count = getattr(owner, method), iter(range(1, 10_000))
+
+    def signalling(*arguments):
+        if next(count) in calls:
+            signal.raise_signal(number)
+        return original(*arguments)
+
+    monkeypatch.setattr(owner, method, signalling)
+
+
+def turn(role, content=None, **fields):
+    return {"role": role, **({} if content is None else {"content": content}), **fields}
+
+
+def chats(count, prefix="q"):
+    """Of one to three exchanges, with replies of very different lengths."""
+    return [
+        {
+            "messages": [
+                message
+                for exchange in range(1 + number % 3)
+                for message in (
+                    turn("user", f"{prefix}{number}?"),
+                    turn("assistant", "ab"[exchange % 2] * length),
+                )
+            ]
+        }
+        for number, length in zip(range(count), cycle([1, 2, 30, 60]), strict=False)
+    ]
+
+
+def pairs(count, prefix="q"):
+    return [
+        {
+            "prompt": row["messages"][:-1],
+            "chosen": row["messages"][-1]["content"],
+            "rejected": f"a no {number}",
+        }
+        for number, row in enumerate(chats(count, prefix))
+    ]
+
+
+def write_supervised(model, algorithm, **sections):
+    """In the working directory: a recipe of two epochs of three steps, and its data."""
+    rows = chats if algorithm == "sft" else pairs
+    recipe = {
+        algorithm: {"max_num_epochs": 2, "val_period": 2},
+        "policy": {
+            "model_name": str(model),
+            "train_global_batch_size": 4,
+            "optimizer": {"kwargs": {"lr": 0.01}},
+        },
+        "data": {
+            "train": {"data_path": write_rows("train.jsonl", rows(13))},
+            "validation": {"data_path": write_rows("held.jsonl", rows(5, "v"))},
+        },
+    }
+    Path("recipe.yaml").write_text(yaml.safe_dump(merged(recipe, sections)))
+    return "recipe.yaml"

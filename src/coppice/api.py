@@ -15,7 +15,7 @@ from coppice.errors import InputError
 
 if TYPE_CHECKING:
     from coppice.algorithms.evaluation import EvalResult
-    from coppice.algorithms.rl import RunResult
+    from coppice.algorithms.loop import RunResult
     from coppice.algorithms.setup import Setup
     from coppice.report import Console
 
@@ -50,9 +50,15 @@ def run(
     if loaded.algorithm == "eval":
         raise InputError.at("eval", f"{recipe} trains nothing. To score a model, use coppice eval.")
     with request.started(loaded, training=True) as (setup, console):
-        from coppice.algorithms import evaluation, rl
+        from coppice.algorithms import evaluation, loop, rl, supervised
 
-        result = rl.train(setup, console, launched)
+        loops = {
+            "grpo": rl.Reinforcement,
+            "sft": supervised.Supervised,
+            "dpo": supervised.Dpo,
+            "rm": supervised.RewardModelling,
+        }
+        result = loop.train(loops[loaded.algorithm], setup, console, launched)
         if loaded.config.eval and result.complete:
             policy = loaded.config.policy.model_copy(update={"model_name": str(result.model_path)})
             trained = replace(loaded, config=loaded.config.model_copy(update={"policy": policy}))
@@ -80,11 +86,14 @@ def evaluate(
         return evaluation.evaluate(setup, console)
 
 
-def export(checkpoint: str | Path, out: str | Path) -> Path:
-    """Write the model of a step, or of a `checkpoint_dir`'s best, to `out`. Returns the step's folder."""
+def export(checkpoint: str | Path, out: str | Path, *, adapter: bool = False) -> Path:
+    """Write the model of a step, or of a `checkpoint_dir`'s best, to `out`. Returns the step's folder.
+
+    LoRA is merged into its base, or with `adapter` written alone, for peft.
+    """
     from coppice.checkpoints import export
 
-    return export.export(Path(checkpoint).expanduser(), Path(out).expanduser()).path
+    return export.export(Path(checkpoint).expanduser(), Path(out).expanduser(), adapter).path
 
 
 def check(
@@ -107,7 +116,8 @@ def check(
         loaded = request.load(training=True)
         training, devices = loaded.algorithm != "eval", loaded.config.cluster.model_dump()
         idle = dict.fromkeys(devices, 0)
-        resources = {"train": devices if training else idle, "generation": devices, "reward_model": idle}
+        sampling = idle if loaded.config.supervised else devices
+        resources = {"train": devices if training else idle, "generation": sampling, "reward_model": idle}
         found |= {"ignored": loaded.ignored, "config": loaded.resolved, "resources": resources}
         if not config_only:
             from coppice.algorithms.inspection import inspect

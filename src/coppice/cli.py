@@ -20,7 +20,10 @@ app = typer.Typer(
 )
 
 RecipeName = Annotated[
-    str, typer.Argument(metavar="RECIPE", help="A YAML file, or a bundled recipe: quickstart, grpo or eval.")
+    str,
+    typer.Argument(
+        metavar="RECIPE", help="A YAML file, or a bundled recipe: quickstart, grpo, sft, dpo, rm or eval."
+    ),
 ]
 Overrides = Annotated[
     list[str] | None, typer.Argument(metavar="[KEY=VALUE]...", help="Changes to it: grpo.max_num_steps=100")
@@ -62,11 +65,15 @@ def export(
         Path, typer.Argument(help="A step's folder, or a checkpoint_dir for its best step.")
     ],
     out: Annotated[Path, typer.Argument(help="A new folder.")],
+    adapter: Annotated[
+        bool, typer.Option("--adapter", help="Write LoRA alone, for peft, not merged.")
+    ] = False,
 ) -> None:
     """Write a checkpoint's model, tokenizer and card for plain transformers, and check its logprobs."""
     from coppice import api
 
-    print(f"Exported {api.export(checkpoint, out)} to {out}. Its logprobs equal the trained model's.")
+    step = api.export(checkpoint, out, adapter=adapter)
+    print(f"Exported {step} to {out}. Its outputs equal the trained model's.")
 
 
 @app.command()

@@ -1,6 +1,6 @@
 """The data that passes between Coppice's parts."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
@@ -19,6 +19,33 @@ class Prompt:
     answer: str | None  # the gold answer as text
     columns: Mapping[str, Any]  # the user's row, with its own names and types
     env_name: str
+
+
+@dataclass(frozen=True)
+class Targets:
+    """A token sequence and the ascending positions, all above 0, of the tokens to score.
+
+    A scalar head is read after the tokens before a position, so for a whole sequence that is its length.
+    """
+
+    tokens: Sequence[int]
+    positions: Sequence[int]
+
+
+@dataclass(frozen=True)
+class Transcript:
+    """One dataset row, ready for supervised training."""
+
+    role: str  # train or validation
+    dataset: str
+    row: int
+    messages: list[Message]  # of a pair, those of the chosen side
+    sequences: list[Targets]  # a chat's, or a pair's chosen and rejected
+    answer: None = None
+
+    @property
+    def tokens(self) -> Sequence[int]:
+        return max((each.tokens for each in self.sequences), key=len)
 
 
 @dataclass(frozen=True)

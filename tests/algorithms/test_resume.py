@@ -20,7 +20,7 @@ from coppice.checkpoints import saver
 from coppice.checkpoints.directory import Directory
 from coppice.runtime.local import LocalRuntime
 from coppice.train.optimizer import Optimizer
-from tests.runs import ROOT, hashed, lines, outcome, questions, steps_in, write_rows
+from tests.runs import ROOT, hashed, lines, outcome, questions, signal_during, steps_in, write_rows
 from tests.tiny import save_tiny_model
 
 WARM_UP = {"name": "torch.optim.lr_scheduler.LinearLR", "kwargs": {"total_iters": 5}}
@@ -54,18 +54,6 @@ def mixed(recipe):
     return mixed
 
 
-def signal_during(monkeypatch, owner, method, calls, number=signal.SIGTERM):
-    """Send this process a signal at the start of each of those calls of a method, counting from 1."""
-    original, count = getattr(owner, method), iter(range(1, 10_000))
-
-    def signalling(*arguments):
-        if next(count) in calls:
-            signal.raise_signal(number)
-        return original(*arguments)
-
-    monkeypatch.setattr(owner, method, signalling)
-
-
 @pytest.mark.parametrize("loaders", ["one", "two", "custom"])
 def test_c1_stopped_after_each_step_in_turn_a_run_ends_with_the_same_bits(
     mixed, monkeypatch, capsys, loaders
@@ -95,10 +83,12 @@ def test_ctrl_c_drops_a_step_that_has_changed_no_weight(mixed, monkeypatch, tiny
 
 def test_an_error_saves_the_step_before_it(mixed, monkeypatch):
     mixed("one")
-    expected, step = finished(run(*ELSEWHERE)), rl._Run._step
+    expected, step = finished(run(*ELSEWHERE)), rl.Reinforcement.step
     with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
         patch.setattr(
-            rl._Run, "_step", lambda run, number, clock: 1 / 0 if number == 4 else step(run, number, clock)
+            rl.Reinforcement,
+            "step",
+            lambda run, number, clock: 1 / 0 if number == 4 else step(run, number, clock),
         )
         run()
     assert steps_in() == [3]
@@ -108,7 +98,7 @@ def test_an_error_saves_the_step_before_it(mixed, monkeypatch):
 def test_sigterm_does_not_wait_for_a_validation_which_resuming_then_runs(mixed, monkeypatch):
     mixed("one", checkpointing={"save_period": 2, "keep_top_k": 1})
     expected = finished(run(*ELSEWHERE))
-    signal_during(monkeypatch, rl._Run, "_validate", [2, 5])
+    signal_during(monkeypatch, rl.Reinforcement, "validate", [2, 5])
     for step in (2, 6):
         with pytest.raises(coppice.Interrupted, match=f"step_{step}"):
             run()
@@ -349,13 +339,13 @@ def test_c5_the_best_stay_and_so_does_the_latest(recipe, settings, kept):
 def test_c6_the_time_limit_counts_from_launch(recipe, monkeypatch):
     """A clock that moves two seconds a step, in a job that took ten to set up."""
     recipe(grpo={"max_num_epochs": 100}, checkpointing={"checkpoint_must_save_by": "00:00:00:20"})
-    now, step = [1010.0], rl._Run._step
+    now, step = [1010.0], rl.Reinforcement.step
 
     def slow(*arguments):
         now[0] += 2
         return step(*arguments)
 
-    monkeypatch.setattr(rl._Run, "_step", slow)
+    monkeypatch.setattr(rl.Reinforcement, "step", slow)
     monkeypatch.setattr("coppice.algorithms.journal.time", lambda: now[0])
     monkeypatch.setattr("coppice.report.stopwatch.perf_counter", lambda: now[0])
     result = run(launched=1000.0)

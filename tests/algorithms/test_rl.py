@@ -11,7 +11,7 @@ import yaml
 import coppice
 from coppice.config.metrics import METRICS, unknown_metric
 from coppice.generate import Generator
-from coppice.train.learner import Targets
+from coppice.types import Targets
 from tests.runs import hashed, questions, rollouts, weights, write_rows
 from tests.tiny import load_stock, padded_logprobs, save_tiny_model
 
@@ -207,9 +207,9 @@ def test_the_metrics_that_a_recipe_may_name_are_those_that_a_run_logs(recipe):
     loss = {"use_importance_sampling_correction": True, **truncation}
     written = recipe(grpo={"max_num_steps": 1, "val_num_generations_per_prompt": 2}, loss_fn=loss)
     logged = set(coppice.run(written, reward=hashed).metrics[-1]) - {"step"}
-    assert not [problem for name in logged for problem in unknown_metric("", name)]
+    assert not [problem for name in logged for problem in unknown_metric("", name, "grpo")]
     assert len([name for name in logged if "/rewards/" not in name]) == len(
-        " ".join(METRICS.values()).split()
+        " ".join(METRICS["grpo"].values()).split()
     )
 
 

@@ -36,10 +36,13 @@ def test_the_acereason_recipe_needs_only_its_devices_turned_off(problems):
     assert "\\boxed{}" in (ROOT / config.data.train_entries[0].prompt_file).read_text().format("")
 
 
-@pytest.mark.parametrize("script", ["run_grpo.py", "run_grpo_math.py", "run_eval.py"])
+@pytest.mark.parametrize(
+    "script", ["run_grpo.py", "run_grpo_math.py", "run_eval.py", "run_sft.py", "run_dpo.py", "run_rm.py"]
+)
 @pytest.mark.parametrize("arguments", [["--config", "a.yaml"], []])
 def test_a_script_passes_its_arguments_to_the_command(monkeypatch, script, arguments):
-    command, default = ("eval", "eval") if "eval" in script else ("run", str(CONFIGS / "grpo_math_1B.yaml"))
+    name = "grpo_math_1B" if "grpo" in script else script[4:-3]
+    command, default = ("eval", "eval") if "eval" in script else ("run", str(CONFIGS / f"{name}.yaml"))
     monkeypatch.setattr(coppice, "cli", SimpleNamespace(main=lambda argv: argv), raising=False)
     monkeypatch.setattr(sys, "argv", [script, "a=1", *arguments, "~b"])
     monkeypatch.syspath_prepend(ROOT / "examples")

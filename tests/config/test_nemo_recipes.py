@@ -16,9 +16,9 @@ from coppice.errors import InputError
 
 PAGE = Path(__file__).parents[2] / "docs" / "nemo-rl.md"
 FEATURES = {key: row.feature for row in REFUSALS for key in (row.key, in_own_terms(row.key))}
-LAYOUT_AND_LOGGERS = {
+LAYOUT = {
     *("more than one device", "tensor parallelism", "context parallelism", "CPU offload"),
-    *("generation on its own devices", "an outside logger"),
+    "generation on its own devices",
 }
 
 
@@ -49,10 +49,10 @@ def test_each_recipe_is_accepted_or_refused_for_the_reasons_in_the_docs(shared, 
     rows = [
         ("Accepted as they are", sum(not reasons for reasons in verdicts)),
         (
-            "Refused only for devices or loggers",
-            sum(set() < reasons <= LAYOUT_AND_LOGGERS for reasons in verdicts),
+            "Refused only for devices",
+            sum(set() < reasons <= LAYOUT for reasons in verdicts),
         ),
-        ("Refused for anything else", sum(not reasons <= LAYOUT_AND_LOGGERS for reasons in verdicts)),
+        ("Refused for anything else", sum(not reasons <= LAYOUT for reasons in verdicts)),
         *sorted(counts.items(), key=lambda item: (-item[1], item[0])),
     ]
     expected = [f"| {name} | {count} |" for name, count in rows]
@@ -60,7 +60,9 @@ def test_each_recipe_is_accepted_or_refused_for_the_reasons_in_the_docs(shared, 
     assert documented == expected, "\n".join(expected)
 
 
-@pytest.mark.parametrize("name", ["grpo_math_1B", "grpo_math_1B_megatron", "grpo_multiple_datasets"])
+@pytest.mark.parametrize(
+    "name", ["grpo_math_1B", "grpo_math_1B_megatron", "grpo_multiple_datasets", "sft", "dpo", "rm"]
+)
 def test_a_saved_copy_of_a_real_recipe_is_the_same_recipe(shared, write, name):
     recipe = load_recipe(shared / "recipes" / f"{name}.yaml")
     assert load_recipe(write(yaml.safe_dump(recipe.resolved))).config == recipe.config
@@ -77,3 +79,21 @@ def test_the_defaults_are_the_numbers_of_the_base_recipe(shared):
         lambda config: config.policy.megatron_cfg,
     ):
         assert read(short).model_dump() == read(base).model_dump()
+
+
+@pytest.mark.parametrize("name", ["sft", "dpo", "rm"])
+def test_the_supervised_defaults_are_the_numbers_of_the_base_recipes(shared, write, name):
+    base, short = (load_recipe(x).config for x in (shared / "recipes" / f"{name}.yaml", write(f"{name}:")))
+    unset = {"val_at_start", "val_at_end"}
+    assert short.loop.model_dump(exclude=unset) == base.loop.model_dump(exclude=unset)
+    assert short.checkpointing.model_dump(exclude={"metric_name"}) == base.checkpointing.model_dump(
+        exclude={"metric_name"}
+    )
+    same = {
+        "model_name",
+        "train_global_batch_size",
+        "max_total_sequence_length",
+        "optimizer",
+        "reward_model_cfg",
+    }
+    assert short.policy.model_dump(include=same) == base.policy.model_dump(include=same)

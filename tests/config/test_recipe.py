@@ -139,7 +139,7 @@ _LINEAR = "{name:torch.optim.lr_scheduler.LinearLR}"
         "checkpointing.metric_name=accuracy",
         "checkpointing.checkpoint_must_save_by=3h",
         "env=math",
-        "sft={}",
+        "ppo={}",
     ],
 )
 def test_an_impossible_setting_is_refused_at_its_key(problems, overrides):
@@ -157,8 +157,8 @@ def test_the_overrides_that_refusals_print_make_the_recipe_load(write, problems,
         block[name] = "on"
     path = write(yaml.safe_dump(tree))
     found = problems(path, *backend)
-    assert ("policy.megatron_cfg.peft.enabled" in found) == bool(backend)
-    assert ("policy.dtensor_cfg.lora_cfg.enabled" in found) != bool(backend)
+    assert ("policy.megatron_cfg.fp8_cfg.enabled" in found) == bool(backend)
+    assert ("policy.dtensor_cfg.cpu_offload" in found) != bool(backend)
     load_recipe(path, backend + [message.partition("without it: ")[2] for message in found.values()])
 
 

@@ -47,10 +47,11 @@ def sums(write):
 
 @pytest.fixture
 def configure(write):
-    def configure(data, length=512, env=None, **grpo):
+    def configure(data, length=512, env=None, algorithm="grpo", **section):
         recipe = {
-            "grpo": {"num_prompts_per_step": 1, **grpo},
-            "policy": {"model_name": "tiny", "max_total_sequence_length": length},
+            algorithm: ({"num_prompts_per_step": 1} if algorithm == "grpo" else {}) | section,
+            "policy": {"model_name": "tiny", "max_total_sequence_length": length}
+            | ({} if algorithm == "grpo" else {"train_global_batch_size": 1}),
             "data": data,
             "env": env or {},
         }

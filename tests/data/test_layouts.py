@@ -7,12 +7,8 @@ import pytest
 from coppice.config.datasets import DATASETS
 from coppice.data import Chat, build_data
 from coppice.errors import InputError
+from tests.runs import turn
 from tests.tiny import tiny_tokenizer
-
-
-def turn(role, content):
-    return {"role": role, "content": content}
-
 
 Q, A, B = turn("user", "Q"), turn("assistant", "A"), turn("assistant", "B")
 GSM8K, CHAT = {"question": "Q", "answer": "So.\n#### A "}, {"messages": [Q, A]}
@@ -67,17 +63,21 @@ def test_a_named_dataset_reads_a_local_copy_in_the_hubs_columns(load, name):
 
 @pytest.mark.parametrize("name", PAIRS)
 def test_pairs_come_out_chosen_first_and_ties_are_counted(configure, chat, write, name):
-    config = configure({"train": {"dataset_name": name, "data_path": write("a.jsonl", list(PAIRS[name]))}})
-    rows = build_data(config, chat, pairs=True).train[0]
-    assert [(pair.context, pair.chosen, pair.rejected) for pair in rows] == [([Q], [A], [B])]
+    config = configure(
+        {"train": {"dataset_name": name, "data_path": write("a.jsonl", list(PAIRS[name]))}}, algorithm="dpo"
+    )
+    rows = build_data(config, chat).train[0]
+    assert [[chat.decode(side.tokens) for side in pair.sequences] for pair in rows] == [
+        ["user\nQ\nassistant\nA", "user\nQ\nassistant\nB"]
+    ]
     assert rows.dropped == {"tie": [2]}
 
 
 def test_a_pair_is_too_long_when_either_side_is(configure, chat, write):
     path = write("a.jsonl", [{"prompt": "Q", "chosen": "A", "rejected": "B" * size} for size in (1, 2, 3)])
-    limit = len(chat.encode(chat.render([Q, turn("assistant", "BB")], open_reply=False)))
+    limit = len(chat.prompt_tokens([Q])) + len("BB") + 1
     data = {"train": {"data_path": path}, "val_data_paths": {"hard": path}, "max_input_seq_length": limit}
-    built = build_data(configure(data), chat, pairs=True)
+    built = build_data(configure(data, algorithm="dpo"), chat)
     assert built.train[0].dropped == {"too long": [3]}
     assert built.validation[0].name == "hard"
 

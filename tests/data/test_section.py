@@ -7,7 +7,7 @@ from coppice.errors import InputError
 
 
 def check(section, *inherited):
-    problems, ignored = check_data(DataConfig(**section), set(inherited))
+    problems, ignored = check_data(DataConfig(**section), set(inherited), False)
     return {problem.key: problem.message for problem in problems}, ignored
 
 

@@ -9,7 +9,8 @@ from coppice.generate import Generator, Request, Stopping, decoders
 from coppice.generate.engine import draw
 from coppice.models import kernels, products
 from coppice.models.distribution import Distribution
-from coppice.train.learner import Learner, Targets
+from coppice.train.learner import Learner
+from coppice.types import Targets
 from tests.tiny import END, FAMILIES, load, load_stock, tiny_tokenizer
 
 GREEDY = Distribution(temperature=0)

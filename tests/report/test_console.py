@@ -36,7 +36,9 @@ def test_without_a_terminal_a_run_is_plain_lines_on_stderr(capsys):
         console.step(9, {"timing/train/total_step_time": 1000.0})
         console.validation(9, validation_metrics([group([1.0], "easy"), group([0.0, None], "hard")]))
         console.warn("one\ntwo")
-        console.finish(0.05, 0.5, "out/model", "logs/exp_001")
+        console.finish(
+            {"validation/accuracy": 0.05}, {"validation/accuracy": 0.5}, "out/model", "logs/exp_001"
+        )
     out, err = capsys.readouterr()
     assert err.splitlines() == [
         "step  8/20  reward 0.250  length 61  KL 0.0012  sampler error 1.0000  "
@@ -65,8 +67,8 @@ def test_without_a_terminal_a_long_phase_is_not_silent(capsys, monkeypatch):
 
 
 def test_the_end_claims_only_what_was_measured(capsys):
-    Console().finish(None, None, None, "logs")
-    Console().finish(None, 0.5, None, "logs")
+    Console().finish({}, {}, None, "logs")
+    Console().finish({}, {"validation/accuracy": 0.5}, None, "logs")
     assert capsys.readouterr().out == "Logs:  logs\nHeld-out accuracy: 0.500 after\nLogs:  logs\n"
 
 

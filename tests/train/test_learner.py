@@ -8,7 +8,8 @@ from transformers import TopKLogitsWarper, TopPLogitsWarper
 from coppice.models import distribution, kernels, language_model, products
 from coppice.models.distribution import Distribution
 from coppice.models.language_model import TreeModel
-from coppice.train.learner import Learner, Targets
+from coppice.train.learner import Learner
+from coppice.types import Targets
 from tests.tiny import END, FAMILIES, FAST, load, load_stock, padded_logprobs
 
 

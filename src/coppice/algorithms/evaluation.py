@@ -16,7 +16,7 @@ from coppice.objectives.scores import cons_at_k, interval, pass_at_k
 from coppice.report import Console, Stopwatch
 from coppice.rollout.collector import Collector
 from coppice.runtime.allocator import reusing_memory
-from coppice.runtime.local import LocalSampler
+from coppice.runtime.local import LocalModel
 from coppice.types import Episode, Group
 
 
@@ -49,7 +49,7 @@ def evaluate(setup: Setup, console: Console) -> EvalResult:
     prompts = setup.data.validation_prompts(config.grpo.max_val_samples, config.grpo.seed)
     folder = _new_folder(settings.save_path) if settings.save_path else None
     with setup.environments, reusing_memory():
-        sampler = LocalSampler(config, setup.model_config, setup.chat)
+        sampler = LocalModel(config, setup.model_config, setup.chat, training=False)
         for note in sampler.notes:
             console.note(note)
         generation = config.policy.generation

@@ -1,5 +1,6 @@
 """What a run would do, found without loading weights."""
 
+from itertools import groupby
 from typing import Any
 
 import numpy as np
@@ -7,9 +8,10 @@ import numpy as np
 from coppice.algorithms.resume import find_resume, identity
 from coppice.algorithms.setup import Setup, schedule
 from coppice.checkpoints.directory import Directory
-from coppice.data import PromptSet
+from coppice.data import Chat, RowSet
 from coppice.models.loading import pick_device
 from coppice.runtime.memory import plan_memory
+from coppice.types import Prompt, Transcript
 
 # Percentiles come from this many rows, evenly spaced, so that a huge file is not tokenised.
 MEASURED_ROWS = 2000
@@ -18,12 +20,11 @@ MEASURED_ROWS = 2000
 def inspect(setup: Setup, training: bool) -> dict[str, Any]:
     memory = plan_memory(setup.recipe.config, setup.model_config, pick_device(), training)
     sets = setup.data.train + setup.data.validation
-    prompt = sets[0][0]
     return {
         "steps": schedule(setup)[1] if training else 0,
         "datasets": [_describe(rows) for rows in sets],
         "notes": setup.data.notes + (_resume_notes(setup) if training else []),
-        "sample": {"prompt": setup.chat.tokenizer.decode(prompt.tokens), "answer": prompt.answer},
+        "sample": _sample(sets[0][0], setup.chat),
         "memory": {
             "parameters": memory.parameters,
             "state_gb": memory.state_bytes / 1e9,
@@ -43,13 +44,30 @@ def _resume_notes(setup: Setup) -> list[str]:
     return notes + ([f"The run would continue from {checkpoint.path}."] if checkpoint else [])
 
 
-def _describe(rows: PromptSet) -> dict[str, Any]:
+def _sample(row: Prompt | Transcript, chat: Chat) -> dict[str, Any]:
+    """A prompt, or for each sequence its pieces of text and whether they are scored."""
+    if isinstance(row, Prompt):
+        return {"prompt": chat.tokenizer.decode(row.tokens), "answer": row.answer}
+    sequences = []
+    for each in row.sequences:
+        scored = set(each.positions)
+        runs = groupby(range(len(each.tokens)), scored.__contains__)
+        sequences.append(
+            [
+                {"text": chat.tokenizer.decode([each.tokens[at] for at in run]), "trained": on}
+                for on, run in runs
+            ]
+        )
+    return {"sequences": sequences}
+
+
+def _describe(rows: RowSet[Any]) -> dict[str, Any]:
     picks = np.linspace(0, len(rows) - 1, min(len(rows), MEASURED_ROWS)).round().astype(int)
     lengths = [len(rows[index].tokens) for index in picks]
     return {
         "name": rows.name,
         "role": rows.role,
-        "env": rows.env_name,
+        "env": rows.env_name if isinstance(rows[0], Prompt) else None,
         "rows": len(rows),
         "dropped": sum(map(len, rows.dropped.values())),
         "prompt_tokens": {f"p{share}": int(np.percentile(lengths, share)) for share in (50, 90, 99, 100)},

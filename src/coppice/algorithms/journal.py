@@ -1,5 +1,6 @@
 """What a run leaves on disk as it goes, where it picks up, and when it stops. The same for any loop."""
 
+import json
 import math
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack
@@ -13,10 +14,11 @@ from coppice.algorithms.interrupts import Interrupts
 from coppice.algorithms.resume import find_resume, identity
 from coppice.algorithms.setup import Setup
 from coppice.checkpoints.directory import Directory
-from coppice.checkpoints.format import OPTIMIZER, Checkpoint, Manifest, Purpose
+from coppice.checkpoints.format import OPTIMIZER, STATE, Checkpoint, Manifest, Purpose
 from coppice.checkpoints.saver import Saver
+from coppice.data.sources import public_url
 from coppice.errors import Interrupted
-from coppice.report import Console, RunFolder
+from coppice.report import Console, RunFolder, Sinks
 from coppice.report.folder import write_recipe
 
 # Until a save has been timed, the time limit assumes a slow disk. It also leaves some seconds for exiting.
@@ -45,6 +47,10 @@ class _Whole:
     state: dict[str, Any] = field(default_factory=dict)
     logs: dict[str, Any] = field(default_factory=dict)
     recorded: bool = True
+
+
+def _without_secrets(block: dict[str, Any]) -> dict[str, Any]:
+    return {name: public_url(value) if isinstance(value, str) else value for name, value in block.items()}
 
 
 class Journal:
@@ -96,6 +102,9 @@ class Journal:
             self.folder = RunFolder.create(
                 recipe.config.logger.log_dir, recipe.resolved, owner, self._whole.logs
             )
+            shown = json.loads(json.dumps(recipe.config.in_use()), object_hook=_without_secrets)
+            sinks = Sinks(recipe.config.logger, self.folder.path, shown, self._console.warn)
+            self._sinks = exits.enter_context(sinks)
             self._exits = exits.pop_all()
         if self.resumed and not self.folder.has_history:
             self._console.warn(f"Logs of the earlier steps were not found, so {self.folder.path} lacks them.")
@@ -103,8 +112,8 @@ class Journal:
             self._time(metrics)
         return self
 
-    def __exit__(self, *_: object) -> None:
-        self._exits.close()
+    def __exit__(self, *failure: Any) -> None:
+        self._exits.__exit__(*failure)
 
     def _pick_up(self) -> None:
         self._identity = identity(self._setup)
@@ -120,9 +129,9 @@ class Journal:
             verb = "This run is already complete, at" if self.complete else "Resuming from"
             self._console.note(f"{verb} step {saved.step}: {self.resumed.path}")
 
-    def keep(self, trainable: Trainable, loop: Callable[[], None]) -> None:
+    def keep(self, trainable: Trainable, loop: Callable[[], None], save_more: Callable[[Path], None]) -> None:
         """Run the loop, and see its last whole step saved whether it ends, fails or is interrupted."""
-        self._trainable = trainable
+        self._trainable, self._save_more = trainable, save_more
         self._console.begin(self._steps, self.step + 1)
         with self._interrupts:
             try:
@@ -148,11 +157,12 @@ class Journal:
         """The steps that remain, for as long as there is time for another one and a save."""
         for step in range(self.step + 1, self._steps + 1):
             yield step
-            saving = (
-                1.5 * self._saver.longest_seconds or self._trainable.state_bytes / SLOW_DISK_BYTES_PER_SECOND
-            )
-            if time() + sum(self._longest.values()) + saving + EXIT_SECONDS >= self._deadline:
+            if not self.has_time():
                 return
+
+    def has_time(self) -> bool:
+        saving = 1.5 * self._saver.longest_seconds or self._trainable.state_bytes / SLOW_DISK_BYTES_PER_SECOND
+        return time() + sum(self._longest.values()) + saving + EXIT_SECONDS < self._deadline
 
     def before_update(self) -> None:
         """From here until `updated`, the weights belong to no whole step."""
@@ -174,6 +184,7 @@ class Journal:
         self._interrupts.hold()
         step = self.step
         self.folder.log_metrics(step, metrics)
+        self._sinks.log(step, metrics)
         self._whole = _Whole(step, metrics, self.state, self.folder.position())
         self._time(metrics)
         if step % self._settings.save_period == 0 or step >= self._steps:
@@ -212,3 +223,4 @@ class Journal:
     def _write(self, folder: Path) -> None:
         write_recipe(folder, self._setup.recipe.resolved)
         self._trainable.save(folder, folder / OPTIMIZER if self._settings.save_optimizer else None)
+        self._save_more(folder / STATE)

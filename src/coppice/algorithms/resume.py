@@ -9,18 +9,21 @@ from coppice.checkpoints.directory import KEY, Directory
 from coppice.checkpoints.format import Checkpoint, checksum
 from coppice.config import Config
 from coppice.config.code import code_hash
-from coppice.config.ignored import expand, unselected_blocks
+from coppice.config.ignored import expand
 from coppice.config.imports import import_object
+from coppice.config.supervised import SECTIONS
 from coppice.config.tree import key_of, leaves, within
 from coppice.errors import InputError
 
+_LOOP = "max_num_epochs max_num_steps val_at_end val_at_start val_period"
 # What changes no update: when a run ends, what it reports, and how its work is laid out.
 _FREE = {
     "": "checkpointing checks cluster eval logger",
-    "grpo": """max_num_epochs max_num_steps max_val_samples val_at_end val_at_start
-        val_num_generations_per_prompt val_period val_start_at""",
-    "policy": """dtensor_cfg dynamic_batching generation.kv_cache_gb logprob_batch_size
-        megatron_cfg.activation_checkpointing sequence_packing train_micro_batch_size""",
+    "grpo": f"{_LOOP} max_val_samples val_num_generations_per_prompt val_start_at",
+    **dict.fromkeys(SECTIONS, f"{_LOOP} val_batches val_global_batch_size"),
+    "policy": """dtensor_cfg.activation_checkpointing dtensor_cfg.enabled dynamic_batching
+        generation.kv_cache_gb logprob_batch_size megatron_cfg.activation_checkpointing sequence_packing
+        train_micro_batch_size""",
     "data": "num_workers",
 }
 # These count by what they name, in `identity`, so that a file may move.
@@ -43,6 +46,8 @@ def identity(setup: Setup) -> dict[str, str]:
         for index, rows in enumerate(sets):
             weight = f" and weight {rows.entry.weight:g}" if rows.entry.weight else ""
             found[f"data.{role}[{index}]"] = f"{len(rows)} rows with hash {rows.fingerprint}{weight}"
+            if setup.recipe.config.supervised:
+                continue
             parts = setup.environments.rewards(rows.env_name)
             found[f"env.{rows.env_name}"] = " + ".join(f"{x.weight:g} x {x.name} ({x.source})" for x in parts)
     data = setup.recipe.config.data
@@ -66,7 +71,10 @@ def find_resume(setup: Setup, own: dict[str, str]) -> tuple[Checkpoint | None, d
             raise InputError.at(KEY, message)
         return None, {}
     before = _settings(checkpoint.recipe().config) | checkpoint.manifest.identity
-    if changes := "".join(_changes(before, _settings(setup.recipe.config) | own)):
+    now = _settings(setup.recipe.config) | own
+    if before["algorithm"] != now["algorithm"]:  # the rest follows from that
+        before, now = ({"algorithm": settings["algorithm"]} for settings in (before, now))
+    if changes := "".join(_changes(before, now)):
         message = (
             f"{directory.path} holds a different run. Since {checkpoint.path.name}, these changed:{changes}\n"
             f"To continue that run, undo them. {afresh}\n"
@@ -78,9 +86,10 @@ def find_resume(setup: Setup, own: dict[str, str]) -> tuple[Checkpoint | None, d
 
 
 def _settings(config: Config) -> dict[str, str]:
-    tree = config.model_dump(mode="json")
-    skipped = [*expand(_FREE), *expand(_BY_CONTENT), *unselected_blocks(tree)]
-    return {
+    tree, skipped = config.in_use(), [*expand(_FREE), *expand(_BY_CONTENT)]
+    if not config.policy.lora:
+        skipped.append(config.policy.lora_key)
+    return {"algorithm": config.algorithm} | {
         key_of(path): json.dumps(value) for path, value in leaves(tree) if not within(key_of(path), *skipped)
     }
 

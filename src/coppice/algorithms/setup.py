@@ -13,6 +13,9 @@ from coppice.envs import Environments
 from coppice.errors import InputError, Problem
 from coppice.models.loading import check_fit, read_model_config
 
+# A run without validation lacks these, and then age ranks its checkpoints.
+_USUAL_RANKINGS = ("validation/accuracy", "validation/val_loss", "validation/loss", "validation-default/loss")
+
 
 @dataclass(frozen=True)
 class Setup:
@@ -31,12 +34,12 @@ def prepare(recipe: Recipe, train: Any, validation: Any, rewards: Mapping[str, A
         environments = Environments(config.env, rewards)
     with _noting(problems):
         model_config = read_model_config(config.policy)
-        chat = Chat.load(config.policy.tokenizer)
+        chat = Chat.load(config.policy.tokenizer, bool(config.supervised and config.data.add_bos))
         with _noting(problems):
             check_fit(config.policy, model_config, chat.tokenizer)
         data = build_data(config, chat, train=train, validation=validation, training=training)
     if not problems:
-        problems += _ungradable(config, data, environments)
+        problems += () if config.supervised else _ungradable(config, data, environments)
         problems += _lacks_validation(config, data, training)
         problems += _never_logged(config, data, environments) if training else ()
     if problems:
@@ -46,8 +49,8 @@ def prepare(recipe: Recipe, train: Any, validation: Any, rewards: Mapping[str, A
 
 def schedule(setup: Setup) -> tuple[PromptStream, int]:
     """The steps' prompts, and the lower of the recipe's step limit and what its epochs allow."""
-    stream, limit = PromptStream(setup.data, setup.recipe.config), setup.recipe.config.grpo.max_num_steps
-    return stream, min(limit, stream.steps or limit)
+    stream, limit = PromptStream(setup.data, setup.recipe.config), setup.recipe.config.loop.max_num_steps
+    return stream, min(bound for bound in (limit, stream.steps) if bound and bound > 0)
 
 
 @contextmanager
@@ -85,10 +88,11 @@ def _lacks_validation(config: Config, data: Data, training: bool) -> Iterator[Pr
             yield Problem("data.validation", f"there is nothing to evaluate on. {remedy}.")
         elif config.grpo.max_val_samples == 0:
             yield Problem("grpo.max_val_samples", "is 0, which leaves nothing to evaluate on. Raise it.")
-    elif config.grpo.asks_for_validation and not data.validation:
+    elif config.loop.asks_for_validation and not data.validation:
+        name = config.algorithm
         message = (
             f"the recipe turns validation on, but has no data for it. {remedy}, "
-            "or set grpo.val_period=0 grpo.val_at_start=false grpo.val_at_end=false."
+            f"or set {name}.val_period=0 {name}.val_at_start=false {name}.val_at_end=false."
         )
         yield Problem("data.validation", message)
 
@@ -97,13 +101,12 @@ def _never_logged(config: Config, data: Data, environments: Environments) -> Ite
     """Metrics of a dataset or reward that this run does not have."""
     rewards: dict[str, set[str]] = {"timing": set()}
     for rows in data.train + data.validation:
-        for prefix in (rows.role, f"{rows.role}-{rows.name}"):
-            rewards.setdefault(prefix, set()).update(
-                part.name for part in environments.rewards(rows.env_name)
-            )
+        parts = [] if config.supervised else environments.rewards(rows.env_name)
+        for prefix in (rows.role, f"{rows.role}-{rows.name}", *[f"{rows.role}-default"] * config.on_pairs):
+            rewards.setdefault(prefix, set()).update(part.name for part in parts)
     named = {f"checks[{index}].metric": check.metric for index, check in enumerate(config.checks)}
     ranking = logged_name(config.checkpointing.metric_name or "val:accuracy")
-    if config.checkpointing.enabled and ranking != "validation/accuracy":  # without that one, age ranks
+    if config.checkpointing.enabled and ranking not in _USUAL_RANKINGS:
         named["checkpointing.metric_name"] = ranking
     for key, metric in named.items():
         prefix, _, name = metric.partition("/")

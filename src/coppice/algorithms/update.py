@@ -13,8 +13,8 @@ from coppice.models.distribution import Logprobs
 from coppice.objectives.policy_loss import LossSums, Replies, loss_denominator, loss_metrics, policy_loss
 from coppice.report import Console, Stopwatch
 from coppice.runtime.local import LocalRuntime
-from coppice.train.learner import Learner, Targets
-from coppice.types import Group
+from coppice.train.learner import Learner
+from coppice.types import Group, Targets
 
 
 @dataclass
@@ -38,14 +38,15 @@ def update_policy(
     """Update once for each global batch, then advance the schedule. Returns the `train/` metrics."""
     batches = _global_batches(groups, advantages, config)
     lengths = [[len(reply.sampler) for reply in batch] for batch in batches]
-    if runtime.reference is None:
+    if not runtime.uses_reference:
         batches = [_with_gradient(batch) for batch in batches]
     replies = list(chain(*batches))
 
     with clock.time("policy_and_reference_logprobs"):
-        if runtime.reference is not None:
-            for reply, logprobs in zip(replies, _score(runtime.reference, replies, console), strict=True):
-                reply.reference = logprobs
+        if runtime.uses_reference:
+            with runtime.reference() as reference:
+                for reply, logprobs in zip(replies, _score(reference, replies, console), strict=True):
+                    reply.reference = logprobs
         later = replies[len(batches[0]) :]  # the first update's old logprobs are its own
         for reply, logprobs in zip(later, _score(runtime.policy, later, console), strict=True):
             reply.old = logprobs

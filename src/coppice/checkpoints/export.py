@@ -9,8 +9,6 @@ import yaml
 
 from coppice.checkpoints.directory import Directory, appearing_whole, best_first
 from coppice.checkpoints.format import MANIFEST, Checkpoint, Damaged, sync
-from coppice.config.ignored import unselected_blocks
-from coppice.config.tree import path_of, remove
 from coppice.data.sources import public_url
 from coppice.errors import InputError, RunError
 
@@ -19,33 +17,46 @@ _CARD = """---
 
 # Post-trained with Coppice
 
-The weights after step {step} of {algorithm}, in float32. Plain transformers loads them:
+The {weights} after step {step} of {algorithm}, in float32. To load them:
 
-    model = AutoModelForCausalLM.from_pretrained(folder)
+    model = {loader}.from_pretrained(folder)
     tokenizer = AutoTokenizer.from_pretrained(folder)
 
 {sections}"""
 
 
-def export(source: Path, out: Path) -> Checkpoint:
-    """Returns the checkpoint that was exported."""
+def export(source: Path, out: Path, adapter: bool) -> Checkpoint:
+    """Returns the checkpoint that was exported. Unless `adapter`, LoRA is merged into its base."""
     if out.exists() and not (out.is_dir() and not any(out.iterdir())):
         raise InputError.at("", f"{out} already exists. Name a new folder, or remove that one.")
     checkpoint = _choose(source)
 
-    from coppice.models.saving import probe_gap
+    from coppice.models.loading import MERGED, base_of
+    from coppice.models.lora import SETTINGS, WEIGHTS, is_adapter
+    from coppice.models.saving import load_saved, probe_gap
 
+    if adapter and not is_adapter(checkpoint.path):
+        raise InputError.at("", f"{checkpoint.path} was trained without LoRA. Leave out --adapter.")
+    if adapter and is_adapter(base := base_of(checkpoint.path)):
+        message = f"its base, {base}, is an adapter too, and peft loads only one. Leave out --adapter."
+        raise InputError.at("", message)
+    merging = is_adapter(checkpoint.path) and not adapter
     try:
         with appearing_whole(out.resolve()) as folder:
+            if merging:
+                load_saved(checkpoint.path).save_pretrained(folder)
             for name in checkpoint.model_files:
+                if merging and name.partition("/")[0] in (SETTINGS, WEIGHTS, MERGED):
+                    continue
                 (folder / name).parent.mkdir(parents=True, exist_ok=True)
                 shutil.copyfile(checkpoint.path / name, folder / name)
-            (folder / "README.md").write_text(_card(checkpoint), encoding="utf-8")
+            (folder / "README.md").write_text(_card(checkpoint, adapter), encoding="utf-8")
             if gap := probe_gap(folder, checkpoint.manifest.probe):
                 saved_by = checkpoint.manifest.versions["transformers"]
                 raise RunError(
                     f"the logprobs of {checkpoint.path} differ from the trained model's by {gap:.2g}, "
-                    f"so nothing was exported. Try transformers {saved_by}, which saved it."
+                    f"so nothing was exported. Try transformers {saved_by}, which saved it"
+                    f"{', and the very base model that it was trained on' * is_adapter(checkpoint.path)}."
                 )
             sync(folder.rglob("*"))
     except OSError as error:
@@ -70,27 +81,34 @@ def _choose(source: Path) -> Checkpoint:
     return checkpoint
 
 
-def _card(checkpoint: Checkpoint) -> str:
+def _card(checkpoint: Checkpoint, adapter: bool) -> str:
     recipe, manifest = checkpoint.recipe(), checkpoint.manifest
     base = recipe.config.policy.model_name
     # The typed keys alone: a card gets published, and ignored blocks such as `env_vars` can hold secrets.
-    settings = recipe.config.model_dump(mode="json", exclude={"logger", "checkpointing"})
-    for block in unselected_blocks(settings):
-        remove(settings, path_of(block))
-    header = {"library_name": "transformers", "pipeline_tag": "text-generation", "tags": ["coppice"]}
+    settings = {k: v for k, v in recipe.config.in_use().items() if k not in ("logger", "checkpointing")}
+    scores = recipe.config.policy.reward_model_cfg.enabled
+    header = {
+        "library_name": "peft" if adapter else "transformers",
+        "pipeline_tag": "text-classification" if scores else "text-generation",
+        "tags": ["coppice"],
+    }
     if manifest.identity["policy.model_name"] == base and re.fullmatch(r"[\w.-]+(/[\w.-]+)?", base):
         header["base_model"] = base
     sections = {
         "Base model": {"name": base},
         "Model, data and rewards, by content": manifest.identity,
         "Scores at this step": {
-            name: value for name, value in manifest.metrics.items() if name.endswith(("/reward", "/accuracy"))
+            name: value
+            for name, value in manifest.metrics.items()
+            if name.endswith(("/reward", "/accuracy", "loss"))
         },
         "Versions": manifest.versions,
         "Recipe": settings,
     }
     return _CARD.format(
         header=yaml.safe_dump(header),
+        weights="LoRA adapters" if adapter else "weights",
+        loader=f"Auto{'Peft' * adapter}ModelFor{'SequenceClassification' if scores else 'CausalLM'}",
         step=manifest.step,
         algorithm=recipe.algorithm.upper(),
         sections="\n".join(f"## {title}\n\n{_as_code(values)}" for title, values in sections.items()),

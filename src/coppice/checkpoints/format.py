@@ -18,6 +18,7 @@ FORMAT = 1
 MANIFEST = "checkpoint.json"
 RECIPE = "config.yaml"
 OPTIMIZER = "optimizer"  # a folder of safetensors files, as many as there were writers
+STATE = "state"  # a folder of what else an algorithm needs in order to go on
 _BLOCK_BYTES = 2**20
 
 # Why a step was saved, which decides how long it stays: to be ranked by its metric, for recovery, or to stop.
@@ -89,8 +90,12 @@ class Checkpoint:
     @property
     def model_files(self) -> list[str]:
         return [
-            name for name in self.manifest.files if name != RECIPE and not name.startswith(f"{OPTIMIZER}/")
+            name for name in self.manifest.files if name.partition("/")[0] not in (RECIPE, OPTIMIZER, STATE)
         ]
+
+    @property
+    def state_folder(self) -> Path:
+        return self.path / STATE
 
 
 def seal(folder: Path, manifest: Manifest) -> None:

@@ -10,11 +10,14 @@ from coppice.config.grpo import (
     RewardScalingConfig,
     RewardShapingConfig,
 )
+from coppice.config.logger import LoggerConfig
+from coppice.config.lora import LoraConfig
 from coppice.config.metrics import MetricCheck
 from coppice.config.optimizer import MegatronSchedule, OptimizerPlan, Stage, StagedSchedule
 from coppice.config.policy import GenerationConfig, PolicyConfig, TokenizerConfig
 from coppice.config.recipe import Recipe, load_recipe
-from coppice.config.schema import CheckpointingConfig, ClusterConfig, Config, LoggerConfig
+from coppice.config.schema import CheckpointingConfig, ClusterConfig, Config
+from coppice.config.supervised import DpoConfig
 
 __all__ = [
     "AdvantageConfig",
@@ -23,11 +26,13 @@ __all__ = [
     "Config",
     "DataConfig",
     "DataEntry",
+    "DpoConfig",
     "EnvConfig",
     "EvalConfig",
     "GenerationConfig",
     "GrpoConfig",
     "LoggerConfig",
+    "LoraConfig",
     "LossConfig",
     "MegatronSchedule",
     "MetricCheck",

@@ -29,7 +29,7 @@ _UNAVAILABLE_KEYS = {
     **dict.fromkeys(("characters_per_sample", "data_files", "text_key"), "the arrow_text dataset"),
     **dict.fromkeys(("problem_key", "solution_key"), "evaluation recipes"),
 }
-_NO_EFFECT = ("num_workers", "add_bos", "add_eos", "add_generation_prompt", "add_system_prompt")
+_NO_EFFECT = ("num_workers", "add_generation_prompt", "add_system_prompt")
 _LOADER_KEYS = ("num_prompts_per_dataloader", "custom_dataloader")
 _TRAIN_ONLY = ("dataset_name", "data_path", "split", "split_validation_size", "seed", "max_samples", "repeat")
 _CLASS_PATH = re.compile(r".+\.py:\w+|[A-Za-z_]\w*([.:][A-Za-z_]\w*)+")
@@ -120,16 +120,18 @@ class DataConfig(BaseModel):
         None, description="Named files of preference pairs, in place of `validation`."
     )
     max_input_seq_length: int | None = Field(
-        None, ge=1, description="Rows with a prompt of this many tokens or more are dropped."
+        None, ge=1, description="Longer rows are dropped; so are prompts and chats of just this length."
     )
     shuffle: bool = Field(True, description="Draw training rows in a new seeded order each epoch.")
     use_multiple_dataloader: bool = Field(False, description="Give each training dataset its own loader.")
     num_prompts_per_dataloader: int | None = Field(None, ge=1, description="The batch size of each loader.")
     custom_dataloader: str | None = Field(None, description="A function that builds a step from the loaders.")
     num_workers: int | None = Field(None, ge=0, description="Ignored: rows are read when they are needed.")
-    add_bos: bool | None = Field(None, description="Ignored in RL.")
-    add_eos: bool | None = Field(None, description="Ignored in RL.")
-    add_generation_prompt: bool | None = Field(None, description="Ignored in RL, which always adds it.")
+    add_bos: bool | None = Field(None, description="Begin with BOS, if the template does not. Not in RL.")
+    add_eos: bool | None = Field(
+        None, description="False: where the template ends a reply with no stop token, add none. Not in RL."
+    )
+    add_generation_prompt: bool | None = Field(None, description="Ignored: a reply always follows it.")
     add_system_prompt: bool | None = Field(None, description="Ignored: only the sliding puzzle reads it.")
 
     @field_validator("train", "validation", mode="wrap")
@@ -213,10 +215,11 @@ class DataConfig(BaseModel):
 _ENTRIES = TypeAdapter(list[EntryConfig])
 
 
-def check_data(data: DataConfig, inherited: set[str]) -> tuple[list[Problem], list[str]]:
+def check_data(data: DataConfig, inherited: set[str], supervised: bool) -> tuple[list[Problem], list[str]]:
     """The section's problems and ignored keys. `inherited` has the keys whose value came from a parent."""
     problems = list(_stray_keys(data))
-    unread = _NO_EFFECT if data.use_multiple_dataloader else (*_NO_EFFECT, *_LOADER_KEYS)
+    unread: tuple[str, ...] = _NO_EFFECT if data.use_multiple_dataloader else (*_NO_EFFECT, *_LOADER_KEYS)
+    unread += () if supervised else ("add_bos", "add_eos")
     ignored = [f"data.{key}" for key in unread if getattr(data, key) is not None]
     if data.val_data_paths and data.validation:
         ignored.append("data.validation")
@@ -238,6 +241,8 @@ def check_data(data: DataConfig, inherited: set[str]) -> tuple[list[Problem], li
                 problems.append(Problem(place["data_path"], f"{message}, or set it to null."))
             for name in () if refusals else given:
                 reason = data._why_not(entry, name)
+                if supervised and name == "env_name":
+                    reason = "is for reinforcement learning"
                 if name not in own:
                     unused -= set() if reason else {name}
                 elif reason or (name == "seed" and not _draws(data._resolve(key, role, own))):

@@ -89,7 +89,7 @@ DATASETS = {
         "nvidia/HelpSteer3", "helpsteer", "split", {"subset": "preference"}, pair_layout="helpsteer_pair"
     ),
     "Tulu3Preference": DatasetSpec(
-        "allenai/llama-3.1-tulu-3-8b-preference-mixture", None, pair_layout="conversation_pair"
+        "allenai/llama-3.1-tulu-3-8b-preference-mixture", None, pair_layout="binary_pair"
     ),
     "math": DatasetSpec(_SIMPLE_EVALS.format("math_test"), "response", "", _QUESTION),
     "math500": DatasetSpec(_SIMPLE_EVALS.format("math_500_test"), "response", "", _QUESTION),

@@ -7,6 +7,7 @@ from typing import Any, Literal
 from coppice.config.data import DATA_FILE, DataConfig
 from coppice.config.datasets import DATASETS
 from coppice.config.section import Section, key
+from coppice.config.supervised import SECTIONS
 from coppice.config.tree import KeyPath, Tree, get, merged
 from coppice.errors import InputError, Problem
 
@@ -38,7 +39,7 @@ class EvalConfig(Section):
 
 
 def is_evaluation(written: Tree) -> bool:
-    return "grpo" not in written and ("eval" in written or "generation" in written)
+    return written.keys().isdisjoint(("grpo", *SECTIONS)) and ("eval" in written or "generation" in written)
 
 
 def as_evaluation_patch(patch: Mapping[str, Any]) -> Tree:

@@ -2,6 +2,7 @@
 
 from typing import Literal
 
+from coppice.config.loop import LoopConfig
 from coppice.config.section import Section, key
 
 
@@ -29,12 +30,9 @@ class RewardShapingConfig(Section):
     )
 
 
-class GrpoConfig(Section):
+class GrpoConfig(LoopConfig):
     num_prompts_per_step: int = key(32, "Prompts in a step. An epoch's last, short batch is dropped.", gt=0)
     num_generations_per_prompt: int = key(16, "Replies sampled for each prompt; at least 2.", gt=0)
-    max_num_epochs: int = key(1, "Stop after this many passes over the data.")
-    max_num_steps: int = key(1_000_000, "Stop after this many steps, if that comes first.")
-    seed: int = key(42, "Seeds the order of the data and the sampling.", ge=0)
 
     normalize_rewards: bool = key(True, "Divide advantages by the spread of the group's rewards.")
     use_leave_one_out_baseline: bool = key(True, "Leave a reply out of its own baseline and spread.")
@@ -45,18 +43,12 @@ class GrpoConfig(Section):
     reward_scaling: RewardScalingConfig = RewardScalingConfig()
     reward_shaping: RewardShapingConfig = RewardShapingConfig()
 
-    val_period: int = key(10, "Validate every so many steps, if there is a validation set; 0 for never.")
     val_start_at: int = key(-1, "No periodic validation before this step.")
-    val_at_start: bool | None = key(None, "Validate at step 0. Null: yes, if there is a validation set.")
-    val_at_end: bool | None = key(None, "Validate at the end. Null: yes, if there is a validation set.")
     max_val_samples: int | None = key(256, "The most validation prompts to use; null for all.", ge=0)
     val_num_generations_per_prompt: int = key(1, "Replies sampled for each validation prompt.", gt=0)
 
-    @property
-    def asks_for_validation(self) -> bool:
-        """Whether the recipe itself turns validation on, so that having no validation set is an error."""
-        periodic = "val_period" in self.model_fields_set and self.val_period > 0
-        return bool(periodic or self.val_at_start or self.val_at_end)
+    def _periodic(self, step: int) -> bool:
+        return step >= self.val_start_at and super()._periodic(step)
 
 
 class LossConfig(Section):

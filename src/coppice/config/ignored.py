@@ -1,7 +1,10 @@
 """Keys that are accepted and change nothing, because they only tune software that Coppice does not use."""
 
 from coppice.config.policy import BACKEND_BLOCKS
+from coppice.config.supervised import SECTIONS
 from coppice.config.tree import Tree, get, path_of
+
+RL_SECTIONS = ("grpo", "loss_fn", "env", "eval")
 
 
 def expand(table: dict[str, str]) -> list[str]:
@@ -15,6 +18,7 @@ BACKEND_ONLY = {
     "grpo": """calculate_advantages_on_gpu debug_payload_metrics deduplicate_multimodal_data
         invalid_tool_call_strategy num_val_generations_per_prompt penalize_invalid_tool_call
         val_batch_size zero_variance_prompt_filtering""",
+    **dict.fromkeys(SECTIONS, "val_micro_batch_size"),
     "policy": """activation_checkpointing_enabled dequantize_base_checkpoint disable_modelopt_layer_spec
         generation_batch_size logprob_chunk_size make_sequence_length_divisible_by
         offload_optimizer_for_logprob refit_buffer_size_gb""",
@@ -25,6 +29,8 @@ BACKEND_ONLY = {
     "policy.sequence_packing": "algorithm fuse_loss microbatch_order sequence_length_round",
     "policy.dtensor_cfg": """_v2 automodel_kwargs clear_cache_every_n_steps custom_parallel_plan
         dp_replicate_size env_vars expert_parallel_size moe_parallelizer sequence_parallel""",
+    "policy.dtensor_cfg.lora_cfg": "use_triton",
+    "policy.megatron_cfg.peft": "a2a_experimental lora_dtype",
     "policy.megatron_cfg": """_override_ apply_rope_fusion attention_backend bias_activation_fusion
         calculate_per_token_loss checkpoint clear_memory_caches_before_refit converter_type cp_normalize
         cuda_graph_impl cuda_graph_modules cuda_graph_warmup_steps defer_fp32_logits
@@ -69,12 +75,15 @@ BACKEND_ONLY = {
 
 
 def unselected_blocks(tree: Tree) -> list[str]:
-    """The blocks of the training and generation backends that this recipe does not select."""
+    """The blocks of the algorithms and backends that this recipe does not select."""
     if get(tree, path_of("policy.megatron_cfg.enabled")) is True:
         training = ["policy.dtensor_cfg", "policy.optimizer", "policy.scheduler"]
     else:
         training = ["policy.megatron_cfg"]
+    unused = [name for name in SECTIONS if tree.get(name) is None]
+    if len(unused) < len(SECTIONS):
+        return [*training, *unused, *RL_SECTIONS, "policy.generation"]
     backend = str(get(tree, path_of("policy.generation.backend")))
     selected, _ = BACKEND_BLOCKS.get(backend, BACKEND_BLOCKS["vllm"])
     others = sorted({block for block, _ in BACKEND_BLOCKS.values()} - {selected})
-    return training + [f"policy.generation.{block}" for block in others]
+    return training + unused + [f"policy.generation.{block}" for block in others]

@@ -8,10 +8,11 @@ from typing import Any
 from omegaconf import OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
-from coppice.config.ignored import unselected_blocks
+from coppice.config.ignored import RL_SECTIONS, unselected_blocks
 from coppice.config.policy import BACKEND_BLOCKS
 from coppice.config.schema import Config
-from coppice.config.tree import MISSING, KeyPath, Tree, get, key_of, leaves, merged, path_of, remove
+from coppice.config.supervised import SECTIONS, defaults_for
+from coppice.config.tree import MISSING, KeyPath, Tree, get, key_of, leaves, merged, path_of, remove, within
 from coppice.errors import InputError, Problem
 
 _LENGTH = "${policy.max_total_sequence_length}"
@@ -22,6 +23,7 @@ DERIVED = {
     "grpo.adv_estimator.normalize_rewards": "${grpo.normalize_rewards}",
     "grpo.adv_estimator.use_leave_one_out_baseline": "${grpo.use_leave_one_out_baseline}",
     "grpo.reward_shaping.max_response_length": _LENGTH,
+    "dpo.sft_average_log_probs": "${dpo.preference_average_log_probs}",
     "policy.train_global_batch_size": _REPLIES,
     "policy.logprob_batch_size": "${policy.train_micro_batch_size}",
     "policy.tokenizer.name": "${policy.model_name}",
@@ -40,12 +42,22 @@ _ARITHMETIC: dict[str, Callable[..., float]] = {
 }
 
 
-def resolve(written: Tree) -> tuple[Tree, set[str], list[Problem]]:
+def resolve(written: Tree, algorithm: str) -> tuple[Tree, set[str], list[Problem]]:
     """The recipe with plain values only, the keys that were derived, and the values that had to go."""
-    defaults = Config().model_dump(mode="json")
+    defaults = Config.model_validate({algorithm: {}}).model_dump(mode="json")
     tree = merged({}, written)
     _drop_empty_headings(tree, defaults)
-    derived = {key for key, source in DERIVED.items() if _fill(tree, path_of(key), source)}
+    tree.setdefault(algorithm, {})
+    for key, value in defaults_for(algorithm, tree).items():
+        _fill(tree, path_of(key), value, over_null=False)
+    others = {*SECTIONS, *(RL_SECTIONS if algorithm in SECTIONS else ())} - {algorithm}
+    sources = {key: source for key, source in DERIVED.items() if not within(key, *others)}
+    if algorithm in SECTIONS:
+        remove(tree, ("policy", "generation"))  # nothing is sampled, so its cap must bound nothing
+        sources["policy.train_global_batch_size"] = defaults_for(algorithm, {})[
+            "policy.train_global_batch_size"
+        ]
+    derived = {key for key, source in sources.items() if _fill(tree, path_of(key), source)}
     return tree, derived, interpolate(tree, defaults, derived)
 
 
@@ -75,13 +87,13 @@ def _drop_empty_headings(tree: Tree, defaults: Tree) -> None:
             remove(tree, path)
 
 
-def _fill(tree: Tree, path: KeyPath, source: str) -> bool:
+def _fill(tree: Tree, path: KeyPath, source: Any, over_null: bool = True) -> bool:
     block = tree
     for name in path[:-1]:
         block = block.setdefault(name, {})
         if not isinstance(block, dict):
             return False
-    if block.get(path[-1]) is not None:
+    if block.get(path[-1]) is not None or (path[-1] in block and not over_null):
         return False
     block[path[-1]] = source
     return True

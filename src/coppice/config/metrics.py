@@ -14,7 +14,7 @@ _OUTCOMES = "num_prompts num_unscored truncation_rate"
 _PER_DATASET = f"{_OUTCOMES} reward mean_gen_tokens_per_sample groups_with_signal"
 _VALIDATION = f"{_OUTCOMES} accuracy avg_length pass_k"
 # Each but the timings also has `rewards/<name>`. `*` stands for a dataset's name.
-METRICS = {
+_GRPO = {
     "train": f"""{_PER_DATASET} advantages/max advantages/mean advantages/min advantages/sum approx_entropy
         baseline_reward/pct_0 baseline_reward/pct_1 baseline_reward/pct_mixed gen_kl_error global_valid_seqs
         global_valid_toks grad_norm is_oob_ratio js_divergence_error kl_penalty loss lr
@@ -29,6 +29,27 @@ METRICS = {
         train/policy_training train/reward_calculation train/total_step_time validation/generation
         validation/reward_calculation validation/total_validation_time""",
 }
+_UPDATE = "global_valid_seqs global_valid_toks grad_norm loss lr num_valid_samples"
+_PAIRS = "accuracy loss rewards_chosen_mean rewards_rejected_mean"
+_DPO = f"{_PAIRS} preference_loss sft_loss"
+
+
+def _supervised(train: str, validation: str, timing: str = "") -> dict[str, str]:
+    return {
+        "train": f"{_UPDATE} {train}",
+        **dict.fromkeys(("validation", "validation-*"), f"{validation} num_valid_samples"),
+        "timing": f"""{timing} train/data_processing train/policy_training train/total_step_time
+            validation/total_validation_time""",
+    }
+
+
+METRICS = {
+    "grpo": _GRPO,
+    "sft": _supervised("num_unmasked_tokens", "val_loss"),
+    "dpo": _supervised(_DPO, _DPO, "train/policy_and_reference_logprobs"),
+    "rm": _supervised(_PAIRS, _PAIRS),
+}
+_OF_A_SET = "|".join(name for table in METRICS.values() for name in table["validation-*"].split())
 
 
 class MetricCheck(Section):
@@ -47,15 +68,16 @@ def logged_name(metric_name: str) -> str:
         return f"train/{name}"
     if name in ("reward", "total_reward/mean"):  # NeMo RL logs the accuracy under these names too
         return "validation/accuracy"
-    if of_set := re.fullmatch(f"(validation-.+?)[/_]({_VALIDATION.replace(' ', '|')}|rewards/.+)", name):
+    if of_set := re.fullmatch(f"(validation-.+?)[/_]({_OF_A_SET}|rewards/.+)", name):
         return "/".join(of_set.groups())
     return f"validation/{name}"
 
 
-def unknown_metric(key: str, metric: str) -> Iterator[Problem]:
+def unknown_metric(key: str, metric: str, algorithm: str) -> Iterator[Problem]:
     prefix, _, name = metric.partition("/")
-    names = METRICS.get(re.sub("-.+", "-*", prefix), "").split()
-    if name not in names and not (names and name.startswith("rewards/")):
-        pooled = [f"{group}/{each}" for group in ("train", "validation") for each in METRICS[group].split()]
+    table = METRICS[algorithm]
+    names = table.get(re.sub("-.+", "-*", prefix), "").split()
+    if name not in names and not (names and name.startswith("rewards/") and table is _GRPO):
+        pooled = [f"{group}/{each}" for group in ("train", "validation") for each in table[group].split()]
         near = get_close_matches(metric, [f"{prefix}/{each}" for each in names] or pooled, 1, 0)
-        yield Problem(key, f"no run logs {metric}. Did you mean {near[0]}?")
+        yield Problem(key, f"no {algorithm} run logs {metric}. Did you mean {near[0]}?")

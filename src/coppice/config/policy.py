@@ -4,6 +4,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import Field, field_validator
 
+from coppice.config.lora import DtensorLoraConfig, LoraConfig, MegatronLoraConfig
 from coppice.config.optimizer import (
     MegatronOptimizerConfig,
     MegatronSchedulerConfig,
@@ -84,6 +85,7 @@ class TokenBudgetConfig(Section):
 class DtensorConfig(Section):
     enabled: bool | None = key(None, "Use `policy.optimizer` and `policy.scheduler`. Null: unless Megatron.")
     activation_checkpointing: bool = key(False, "Save memory by computing activations again for gradients.")
+    lora_cfg: DtensorLoraConfig = DtensorLoraConfig()
 
 
 class MegatronConfig(Section):
@@ -92,8 +94,16 @@ class MegatronConfig(Section):
     )
     activation_checkpointing: bool = key(False, "Save memory by computing activations again for gradients.")
     freeze_moe_router: bool = key(True, "Leave the routers of a mixture of experts untrained.")
+    moe_router_load_balancing_type: str = key("none", "For a mixture of experts, only `none` is available.")
+    moe_router_bias_update_rate: float = key(0.0, "For a mixture of experts, only 0 is available.")
+    peft: MegatronLoraConfig = MegatronLoraConfig()
     optimizer: MegatronOptimizerConfig = MegatronOptimizerConfig()
     scheduler: MegatronSchedulerConfig = MegatronSchedulerConfig()
+
+
+class RewardHeadConfig(Section):
+    enabled: bool = key(False, "The model gives a score, not tokens. True under `rm`, and only there.")
+    reward_model_type: Literal["bradley_terry"] = key("bradley_terry", "One score, at the last token.")
 
 
 class PolicyConfig(Section):
@@ -105,7 +115,9 @@ class PolicyConfig(Section):
     max_total_sequence_length: int = key(
         _LENGTH, "The most tokens in a prompt and its reply. Other lengths follow it.", gt=1
     )
-    train_global_batch_size: int = key(512, "Replies in one update. Must divide a step's replies.", gt=0)
+    train_global_batch_size: int = key(
+        512, "Conversations or pairs in one update. In RL, replies: it must divide a step's.", gt=0
+    )
     train_micro_batch_size: int | None = key(
         None, "A training pass holds at most the tokens of this many full-length sequences.", gt=0
     )
@@ -121,6 +133,7 @@ class PolicyConfig(Section):
     generation: GenerationConfig = GenerationConfig()
     dynamic_batching: TokenBudgetConfig = TokenBudgetConfig()
     sequence_packing: TokenBudgetConfig = TokenBudgetConfig()
+    reward_model_cfg: RewardHeadConfig = RewardHeadConfig()
     dtensor_cfg: DtensorConfig = DtensorConfig()
     megatron_cfg: MegatronConfig = MegatronConfig()
 
@@ -145,6 +158,15 @@ class PolicyConfig(Section):
     @property
     def activation_checkpointing(self) -> bool:
         return (self.megatron_cfg if self.megatron_cfg.enabled else self.dtensor_cfg).activation_checkpointing
+
+    @property
+    def lora(self) -> LoraConfig | None:
+        block = self.megatron_cfg.peft if self.megatron_cfg.enabled else self.dtensor_cfg.lora_cfg
+        return block if block.enabled else None
+
+    @property
+    def lora_key(self) -> str:
+        return "policy.megatron_cfg.peft" if self.megatron_cfg.enabled else "policy.dtensor_cfg.lora_cfg"
 
     @property
     def freeze_moe_router(self) -> bool:

@@ -11,16 +11,17 @@ from coppice.config.data import check_data
 from coppice.config.env import check_envs
 from coppice.config.evaluation import as_evaluation_patch, as_validation, in_own_terms, is_evaluation
 from coppice.config.files import BUNDLED, find_recipe, layered, read_recipe
-from coppice.config.ignored import BACKEND_ONLY, expand, unselected_blocks
+from coppice.config.ignored import BACKEND_ONLY, RL_SECTIONS, expand, unselected_blocks
 from coppice.config.interpolation import interpolate, resolve
 from coppice.config.overrides import apply_override
 from coppice.config.refusals import DORMANT, OTHER_ALGORITHMS, refused
 from coppice.config.rules import conflicts
-from coppice.config.schema import Config
+from coppice.config.schema import ALGORITHMS, Config
 from coppice.config.tree import KeyPath, Tree, get, key_of, leaves, merged, path_of, remove, within
 from coppice.config.validation import validate
 from coppice.errors import InputError, Problem
 
+_ALGORITHMS = f"one of {', '.join(ALGORITHMS)}"
 _SWITCHES = ("policy.dtensor_cfg.enabled", "policy.megatron_cfg.enabled")
 
 
@@ -46,14 +47,23 @@ def load_recipe(
     written, own, problems = _compose(find_recipe(recipe), overrides, patch or {})
     for name in OTHER_ALGORITHMS:
         if written.get(name) is not None:
-            raise InputError.at(name, f"{name} recipes are not available. Use one with a grpo section.")
+            raise InputError.at(name, f"{name} recipes are not available. Use {_ALGORITHMS}.")
     if is_evaluation(written):
         return _load_evaluation(written, own, problems)
-    if "grpo" not in written:
-        problems.append(
-            Problem("grpo", "is missing. A recipe names its algorithm by a section: add `grpo: {}`.")
+    named = [name for name in ALGORITHMS if written.get(name) is not None]
+    named = named or [name for name in ALGORITHMS if name in written]
+    if not named:
+        message = (
+            f"is missing. A recipe names its algorithm by a section: add `grpo: {{}}`, or {_ALGORITHMS}."
         )
-    return _checked(written, own, problems, training)
+        problems.append(Problem("grpo", message))
+    elif len(named) > 1:
+        message = f"a recipe has one algorithm, but this has {' and '.join(named)}. Remove the other's keys."
+        raise InputError.at(named[0], message)
+    elif named != ["grpo"] and not training:
+        remedy = "To score its model: coppice eval eval generation.model_name=MODEL"
+        raise InputError.at(named[0], f"has no rewards to evaluate with. {remedy}")
+    return _checked(written, own, problems, training, *named)
 
 
 @contextmanager
@@ -80,9 +90,14 @@ def _load_evaluation(written: Tree, own: set[KeyPath], problems: list[Problem]) 
     return Recipe("eval", recipe.config, resolved, sorted(ignored))
 
 
-def _checked(written: Tree, own: set[KeyPath], problems: list[Problem], training: bool) -> Recipe:
-    tree, derived, unresolved = resolve(written)
+def _checked(
+    written: Tree, own: set[KeyPath], problems: list[Problem], training: bool, algorithm: str = "grpo"
+) -> Recipe:
+    tree, derived, unresolved = resolve(written, algorithm)
     unselected = unselected_blocks(tree)
+    for name in set(RL_SECTIONS).intersection(unselected):
+        if tree.pop(name, None):
+            problems.append(Problem(name, f"is for reinforcement learning, not {algorithm}. Remove it."))
     config, invalid = validate(tree)
     problems += unresolved + [problem for problem in invalid if problem.key not in derived]
     problems += refused(tree, unselected)
@@ -95,7 +110,7 @@ def _checked(written: Tree, own: set[KeyPath], problems: list[Problem], training
         raise InputError(dict.fromkeys(problems))
 
     ignored = sorted({*ignored, *_without_effect(written, config, unselected)})
-    return Recipe("grpo", config, _as_recipe(config, tree, written), ignored)
+    return Recipe(algorithm, config, _as_recipe(config, tree, written), ignored)
 
 
 def _compose(
@@ -128,7 +143,7 @@ def _with_datasets(
     config: Config, tree: Tree, inherited: Mapping[str, KeyPath], broken: Sequence[str]
 ) -> tuple[Config, list[Problem], list[str]]:
     """Check `data` and add the `env` blocks that it names. Also returns the problems and ignored keys."""
-    problems, ignored = check_data(config.data, set(inherited))
+    problems, ignored = check_data(config.data, set(inherited), bool(config.supervised))
     blocks = tree.get("env", {})
     if not isinstance(blocks, dict):
         return config, [*problems, Problem("env", "should hold named blocks, such as `math: {}`.")], ignored
@@ -152,7 +167,12 @@ def _with_datasets(
 def _without_effect(written: Tree, config: Config, unselected: Sequence[str]) -> list[str]:
     unused = [*expand(BACKEND_ONLY), *expand(DORMANT), *unselected]
     if config.data.use_multiple_dataloader:
-        unused.append("grpo.max_num_epochs")
+        unused.append(f"{config.algorithm}.max_num_epochs")
+    lora, stem = config.policy.lora, config.policy.lora_key
+    if not lora:
+        unused += [f"{stem}.{name}" for name in get(written, path_of(stem)) or () if name != "enabled"]
+    elif lora.targets != lora.target_modules:
+        unused.append(f"{stem}.target_modules")
     if config.loss_fn.positive_example_nll_weight:
         unused.append("loss_fn.positive_example_nll_weight")
     keys = (key_of(path) for path, _ in leaves(written))
@@ -161,14 +181,13 @@ def _without_effect(written: Tree, config: Config, unselected: Sequence[str]) ->
 
 def _as_recipe(config: Config, tree: Tree, written: Tree) -> Tree:
     """What the recipe wrote, and every default that is in use."""
-    typed = config.model_dump(mode="json")
+    typed = config.in_use()
     for path in map(path_of, unselected_blocks(tree)):
-        remove(typed, path)
         if get(written, path) is None:
             remove(tree, path)
     held_out = any(entry.split_validation_size for entry in config.data.train_entries)
-    if not (held_out or config.data.validation_entries or "val_period" in config.grpo.model_fields_set):
-        del typed["grpo"]["val_period"]  # written out, it would ask for validation
+    if not (held_out or config.data.validation_entries or "val_period" in config.loop.model_fields_set):
+        del typed[config.algorithm]["val_period"]  # written out, it would ask for validation
     return _escaped(merged(merged(typed, tree), typed))  # in the order of the schema, and with its types
 
 

@@ -17,6 +17,7 @@ from coppice.config.metrics import MetricCheck
 from coppice.config.refusals import DORMANT, REFUSALS, switch_off
 from coppice.config.rules import RESTATED
 from coppice.config.schema import Config
+from coppice.config.supervised import DEFAULTS, SECTIONS
 from coppice.config.tree import MISSING
 from coppice.config.validation import schema_keys
 
@@ -31,6 +32,7 @@ _INNER: dict[str, Any] = {
     "env.NAME.": EnvConfig,
     "checks.N.": MetricCheck,
     "eval.": EvalConfig,
+    **{f"{name}.": section for name, section in SECTIONS.items()},
 }
 _SEE_REWARDS = "See [rewards.md](rewards.md)."
 _TYPE_NAMES = {int: "integer", float: "number", bool: "boolean", str: "text", NoneType: "null"}
@@ -53,7 +55,7 @@ def _settings() -> Iterator[str]:
     blocks: dict[str, list[list[str]]] = {}
     for key, field in sorted(documented_keys(), key=lambda item: sections.index(item[0].split(".")[0])):
         block, _, name = key.rpartition(".")
-        default = DERIVED.get(key) or json.dumps(MISSING if field.is_required() else field.default).strip('"')
+        default = DERIVED.get(key) or _shown(MISSING if field.is_required() else field.default)
         blocks.setdefault(block, []).append(
             [f"`{name}`", _values(field), f"`{default}`", field.description or _SEE_REWARDS]
         )
@@ -65,6 +67,10 @@ def _settings() -> Iterator[str]:
 
 
 def _other_keys() -> Iterator[str]:
+    yield "## Other defaults under `sft`, `dpo` and `rm`"
+    yield "The optimizer's are for `AdamW`. `higher_is_better` is false for a metric that ends in `loss`."
+    rows = ([f"`{key}`", *(f"`{_shown(value)}`" for value in values)] for key, values in DEFAULTS.items())
+    yield _table(["Key", *(f"`{name}`" for name in SECTIONS)], rows)
     yield "## Refused features"
     yield "A recipe that turns one of these on is refused. These overrides turn them off."
     features = groupby(REFUSALS, lambda row: row.feature)
@@ -77,6 +83,10 @@ def _other_keys() -> Iterator[str]:
     yield "## Ignored keys"
     yield "These tune software that Coppice does not use. `coppice check` lists those that a recipe sets."
     yield _names_by_block(BACKEND_ONLY)
+
+
+def _shown(value: Any) -> str:
+    return json.dumps(value).strip('"')
 
 
 def _values(field: FieldInfo) -> str:

@@ -8,7 +8,7 @@ from typing import Any
 from coppice.config.tree import Tree, get, path_of, within
 from coppice.errors import Problem
 
-OTHER_ALGORITHMS = ("ppo", "sft", "dpo", "rm", "distillation")
+OTHER_ALGORITHMS = ("ppo", "distillation")
 
 
 @dataclass(frozen=True)
@@ -44,13 +44,9 @@ REFUSALS = [
     *_rows("NeMo Gym", "reward_penalties.penalize_empty_final_answer", False),
     *_rows("NeMo Gym", "reward_penalties.penalize_malformed_think_tag", False),
     *_rows("NeMo Gym", "reward_penalties.penalize_unwanted_tokens", False),
-    *_rows("LoRA", f"{_DTENSOR}.lora_cfg.enabled {_MEGATRON}.peft.enabled", False),
-    *_rows("a reward-model head", "policy.reward_model_cfg.enabled", False),
     *_rows("a draft model", "policy.draft.enabled", False),
     *_rows("router replay", "policy.router_replay.enabled", False),
     *_rows("multi-token prediction", f"{_MEGATRON}.mtp_num_layers", 0),
-    *_rows("expert load balancing", f"{_MEGATRON}.moe_router_load_balancing_type", "none"),
-    *_rows("expert load balancing", f"{_MEGATRON}.moe_router_bias_update_rate", 0),
     *_rows("a weight decay schedule", f"{_MEGATRON}.scheduler.weight_decay_incr_style", "constant"),
     *_rows("a backend's own model config", f"{_MEGATRON}.model_overrides", None, {}),
     *_rows("a backend's own model config", f"{_GENERATION}.vllm_kwargs.hf_overrides", None, {}),
@@ -78,12 +74,9 @@ REFUSALS = [
     *_rows("context parallelism", f"{_DTENSOR}.context_parallel_size {_MEGATRON}.context_parallel_size", 1),
     *_rows("generation on its own devices", f"{_GENERATION}.colocated.enabled", True),
     *_rows("CPU offload", f"{_DTENSOR}.cpu_offload {_MEGATRON}.optimizer.optimizer_cpu_offload", False),
-    *_rows("an outside logger", "logger.wandb_enabled logger.tensorboard_enabled", False),
-    *_rows("an outside logger", "logger.mlflow_enabled logger.swanlab_enabled", False),
 ]
 
 # The settings of those features, by block. They are accepted, because nothing reads them while it is off.
-_LORA = "alpha dim dropout dropout_position exclude_modules target_modules"
 DORMANT = {
     "": "on_policy_distillation",
     "grpo": "dynamic_sampling_max_gen_batches",
@@ -93,17 +86,13 @@ DORMANT = {
     "reward_penalties": "token_ids",
     "policy": "quant_batch_size quant_calib_data quant_calib_size quant_sequence_length",
     "policy.draft": "aux_layer_indices loss_weight model_name num_layers",
-    "policy.reward_model_cfg": "reward_model_type",
-    f"{_DTENSOR}.lora_cfg": f"{_LORA} lora_A_init match_all_linear use_triton",
     _MEGATRON: """moe_aux_loss_coeff moe_router_enable_expert_bias mtp_detach_heads mtp_loss_scaling_factor
         mtp_use_repeated_layer""",
-    f"{_MEGATRON}.peft": f"{_LORA} a2a_experimental lora_A_init_method lora_B_init_method lora_dtype",
     f"{_MEGATRON}.fp8_cfg": "fp8 fp8_param fp8_recipe",
     f"{_MEGATRON}.optimizer": "optimizer_offload_fraction overlap_cpu_optimizer_d2h_h2d",
     _GENERATION: "real_quant_export_cpu_offload real_quant_ignore",
     f"{_GENERATION}.colocated.resources": "gpus_per_node num_nodes",
     _VLLM: "is_mx num_first_layers_in_bf16 num_last_layers_in_bf16 quantization_ignored_layer_kws",
-    "logger": "mlflow swanlab tensorboard wandb",
 }
 
 

@@ -18,20 +18,41 @@ RESTATED = {
 
 def conflicts(config: Config, tree: Tree, training: bool) -> Iterator[Problem]:
     """Each problem names in full every key that it depends on."""
+    yield from _metrics(config)
+    yield from _bounds(config)
+    yield from _loaders(config)
+    yield from _backends(config.policy)
+    yield from _schedule(config.policy)
+    yield from _objective(config)
+    if not config.supervised:
+        yield from _reinforcement(config, tree, training)
+
+
+def _objective(config: Config) -> Iterator[Problem]:
+    if config.policy.reward_model_cfg.enabled != bool(config.rm):
+        message = f"should be {'true under rm' if config.rm else 'false: only rm trains a reward model'}."
+        yield Problem("policy.reward_model_cfg.enabled", message)
+    if config.dpo and not (config.dpo.preference_loss_weight or config.dpo.sft_loss_weight):
+        message = "is 0, as is dpo.sft_loss_weight, so nothing would be trained. Raise either."
+        yield Problem("dpo.preference_loss_weight", message)
+
+
+def _reinforcement(config: Config, tree: Tree, training: bool) -> Iterator[Problem]:
     if config.eval or not training:
         yield from _evaluation(config, training)
+    if config.policy.lora and config.policy.lora.dropout:
+        message = "would train another policy than the one that sampled. Set it to 0."
+        yield Problem(f"{config.policy.lora_key}.dropout", message)
+    if config.grpo.num_generations_per_prompt == 1:
+        message = "is 1, but GRPO learns by comparing replies to the same prompt. Give 2 or more."
+        yield Problem("grpo.num_generations_per_prompt", message)
     if training and config.policy.generation.temperature == 0:
         message = "is 0, so all replies to a prompt would be the same. Give more; 1 is usual."
         yield Problem("policy.generation.temperature", message)
-    yield from _metrics(config)
-    yield from _steps(config.grpo)
     yield from _rewards(config.grpo)
     yield from _updates(config)
-    yield from _loaders(config)
     yield from _ratio(config.loss_fn)
     yield from _truncation(config.loss_fn)
-    yield from _backends(config.policy)
-    yield from _schedule(config.policy)
     yield from _restatements(config, tree)
 
 
@@ -50,23 +71,24 @@ def _evaluation(config: Config, training: bool) -> Iterator[Problem]:
 
 def _metrics(config: Config) -> Iterator[Problem]:
     if config.checkpointing.enabled and config.checkpointing.metric_name:
-        yield from unknown_metric("checkpointing.metric_name", logged_name(config.checkpointing.metric_name))
+        ranking = logged_name(config.checkpointing.metric_name)
+        yield from unknown_metric("checkpointing.metric_name", ranking, config.algorithm)
     for index, check in enumerate(config.checks):
-        yield from unknown_metric(f"checks[{index}].metric", check.metric)
+        yield from unknown_metric(f"checks[{index}].metric", check.metric, config.algorithm)
         if check.min is None and check.max is None:
             yield Problem(f"checks[{index}]", "cannot fail. Give it a min or a max.")
 
 
-def _steps(grpo: GrpoConfig) -> Iterator[Problem]:
+def _bounds(config: Config) -> Iterator[Problem]:
     for name in ("max_num_epochs", "max_num_steps"):
-        if (bound := getattr(grpo, name)) <= 0:
+        key, bound = f"{config.algorithm}.{name}", getattr(config.loop, name)
+        if bound <= 0 and (key, bound) != ("rm.max_num_steps", -1):
             message = (
                 f"is {bound}, so nothing would be trained. Give 1 or more; for no limit, a large number."
             )
-            yield Problem(f"grpo.{name}", message)
-    if grpo.num_generations_per_prompt == 1:
-        message = "is 1, but GRPO learns by comparing replies to the same prompt. Give 2 or more."
-        yield Problem("grpo.num_generations_per_prompt", message)
+            yield Problem(key, message)
+    if config.data.use_multiple_dataloader and config.rm and config.rm.max_num_steps == -1:
+        yield Problem("rm.max_num_steps", "is -1, but data.use_multiple_dataloader never ends. Give a bound.")
 
 
 def _rewards(grpo: GrpoConfig) -> Iterator[Problem]:
@@ -96,9 +118,9 @@ def _updates(config: Config) -> Iterator[Problem]:
 
 
 def _loaders(config: Config) -> Iterator[Problem]:
-    batch, step = config.data.num_prompts_per_dataloader, config.grpo.num_prompts_per_step
+    batch, (step, key) = config.data.num_prompts_per_dataloader, config.step_rows
     if config.data.use_multiple_dataloader and batch and step % batch:
-        message = f"{batch} does not divide grpo.num_prompts_per_step, {step}. Change either."
+        message = f"{batch} does not divide {key}, {step}. Change either."
         yield Problem("data.num_prompts_per_dataloader", message)
 
 

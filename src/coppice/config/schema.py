@@ -8,14 +8,16 @@ from coppice.config.data import DataConfig
 from coppice.config.env import EnvConfig
 from coppice.config.evaluation import EvalConfig
 from coppice.config.grpo import GrpoConfig, LossConfig
+from coppice.config.ignored import unselected_blocks
+from coppice.config.logger import LoggerConfig
+from coppice.config.loop import LoopConfig
 from coppice.config.metrics import MetricCheck
 from coppice.config.policy import PolicyConfig
 from coppice.config.section import Section, key
+from coppice.config.supervised import SECTIONS, DpoConfig, RmConfig, SftConfig, SupervisedConfig
+from coppice.config.tree import Tree, path_of, remove
 
-
-class LoggerConfig(Section):
-    log_dir: str = key("logs", "Each run writes a new `exp_NNN` folder here.", min_length=1)
-    num_val_samples_to_print: int = key(0, "Validation replies to show on the console.", ge=0)
+ALGORITHMS = ("grpo", *SECTIONS)
 
 
 class CheckpointingConfig(Section):
@@ -61,6 +63,9 @@ class ClusterConfig(Section):
 class Config(Section):
     grpo: GrpoConfig = GrpoConfig()
     loss_fn: LossConfig = LossConfig()
+    sft: SftConfig | None = None
+    dpo: DpoConfig | None = None
+    rm: RmConfig | None = None
     policy: PolicyConfig = PolicyConfig()
     data: DataConfig = DataConfig.model_validate({})
     env: dict[str, EnvConfig] = Field(default_factory=dict)  # only the blocks that a dataset names
@@ -71,6 +76,30 @@ class Config(Section):
     eval: EvalConfig | None = None
 
     @property
+    def algorithm(self) -> str:
+        return next((name for name in SECTIONS if getattr(self, name)), "grpo")
+
+    @property
+    def supervised(self) -> SupervisedConfig | None:
+        return self.sft or self.dpo or self.rm
+
+    @property
+    def loop(self) -> LoopConfig:
+        """The algorithm's own section."""
+        return self.supervised or self.grpo
+
+    @property
+    def on_pairs(self) -> bool:
+        return bool(self.dpo or self.rm)
+
+    @property
+    def step_rows(self) -> tuple[int, str]:
+        """How many rows of data a step takes, and the key that says so."""
+        if self.supervised:
+            return self.policy.train_global_batch_size, "policy.train_global_batch_size"
+        return self.grpo.num_prompts_per_step, "grpo.num_prompts_per_step"
+
+    @property
     def evaluation(self) -> tuple[EvalConfig, int, int]:
         """The `eval` section, the replies to each prompt, and the seed."""
         settings = self.eval or EvalConfig()
@@ -79,4 +108,11 @@ class Config(Section):
 
     def env_names(self) -> list[str]:
         """The environments that any training, validation or default entry names."""
-        return self.data.env_names
+        return [] if self.supervised else self.data.env_names
+
+    def in_use(self) -> Tree:
+        """The plain values of the sections and blocks that this run reads."""
+        tree = self.model_dump(mode="json")
+        for name in unselected_blocks(tree):
+            remove(tree, path_of(name))
+        return tree

@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from difflib import get_close_matches
 from typing import Any
 
@@ -10,12 +10,13 @@ from pydantic import BaseModel, ValidationError
 from pydantic.fields import FieldInfo
 
 from coppice.config.evaluation import EvalConfig
-from coppice.config.ignored import BACKEND_ONLY, expand
+from coppice.config.ignored import BACKEND_ONLY, expand, unselected_blocks
 from coppice.config.metrics import MetricCheck
 from coppice.config.optimizer import OPTIMIZERS, SCHEDULERS, SchedulerItem
 from coppice.config.refusals import DORMANT, OTHER_ALGORITHMS, REFUSALS
 from coppice.config.rules import RESTATED
 from coppice.config.schema import Config
+from coppice.config.supervised import SECTIONS
 from coppice.config.tree import KeyPath, Tree, get, key_of, path_of, remove, within
 from coppice.errors import Problem
 
@@ -33,7 +34,12 @@ def _with_blocks(keys: set[str]) -> set[str]:
     return {key.rsplit(".", cuts)[0] for key in keys for cuts in range(key.count(".") + 1)}
 
 
-_SCHEMAS: dict[str, type[BaseModel]] = {"": Config, "eval.": EvalConfig, "checks.": MetricCheck}
+_SCHEMAS: dict[str, type[BaseModel]] = {
+    "": Config,
+    "eval.": EvalConfig,
+    "checks.": MetricCheck,
+    **{f"{name}.": section for name, section in SECTIONS.items()},
+}
 _TYPED = _with_blocks({key for prefix, model in _SCHEMAS.items() for key, _ in schema_keys(model, prefix)})
 _UNTYPED = {row.key for row in REFUSALS}.union(*map(expand, (BACKEND_ONLY, DORMANT, RESTATED))) - _TYPED
 _UNTYPED_BLOCKS = _with_blocks(_UNTYPED) - _UNTYPED - _TYPED
@@ -48,17 +54,26 @@ _KNOWN = _TYPED | _UNTYPED | _UNTYPED_BLOCKS | _ARGUMENTS | {"defaults", *OTHER_
 def validate(tree: Tree) -> tuple[Config, list[Problem]]:
     """Type all but `env`. A bad value gives way to its default, so that the rest can still be checked."""
     problems: list[Problem] = []
-    typed = _typed_part({str(name): section for name, section in tree.items() if name != "env"}, (), problems)
+    strays: list[KeyPath] = []
+    sections = {str(name): section for name, section in tree.items() if name != "env"}
+    typed = _typed_part(sections, (), problems, strays)
     while True:
         try:
-            return Config.model_validate(typed), problems
+            config = Config.model_validate(typed)
+            break
         except ValidationError as error:
             for detail in error.errors():
-                problems.append(_problem(detail))
+                if detail["type"] in ("extra_forbidden", "invalid_key"):
+                    strays.append(detail["loc"])
+                else:
+                    problems.append(_problem(detail))
                 _discard(typed, detail["loc"])
+                typed |= {name: {} for name in SECTIONS if name in sections and name not in typed}
+    elsewhere = [name for name in unselected_blocks(tree) if not within(name, "policy")]
+    return config, [_unknown(path, elsewhere) for path in strays] + problems
 
 
-def _typed_part(block: Tree, path: KeyPath, problems: list[Problem]) -> Tree:
+def _typed_part(block: Tree, path: KeyPath, problems: list[Problem], strays: list[KeyPath]) -> Tree:
     """A copy of `block` without the known keys that the schema does not hold."""
     kept = {}
     for name, value in block.items():
@@ -67,11 +82,11 @@ def _typed_part(block: Tree, path: KeyPath, problems: list[Problem]) -> Tree:
         if key in _UNTYPED and "." not in str(name):
             continue
         if isinstance(value, dict):
-            value = _typed_part(value, here, problems)
+            value = _typed_part(value, here, problems, strays)
         if key not in _UNTYPED_BLOCKS:
             kept[name] = value
         elif isinstance(value, dict):
-            problems += [_unknown((*here, stray)) for stray in value]
+            strays += [(*here, stray) for stray in value]
         elif value is not None:
             problems.append(Problem(key, f"should be a block of keys, not {_shown(value)}."))
     return kept
@@ -87,8 +102,6 @@ def _discard(typed: Tree, path: KeyPath) -> None:
 
 def _problem(detail: Mapping[str, Any]) -> Problem:
     path, kind = detail["loc"], detail["type"]
-    if kind in ("extra_forbidden", "invalid_key"):
-        return _unknown(path)
     if kind == "missing":
         return Problem(key_of(path), "is needed. Give it a value.")
     expected = re.sub(r"^(Input|String|Tuple|Value error,) ", "", detail["msg"])
@@ -111,7 +124,7 @@ def _shown(value: Any) -> str:
     return text if len(text) <= 60 else f"{text[:57]}..."
 
 
-def _unknown(path: KeyPath) -> Problem:
+def _unknown(path: KeyPath, elsewhere: Sequence[str]) -> Problem:
     key, name = key_of((*path[:-1], str(path[-1]))), str(path[-1])
     block = ".".join(part for part in path[:-1] if isinstance(part, str))
     if key == "defaults":
@@ -124,6 +137,7 @@ def _unknown(path: KeyPath) -> Problem:
     name = name.replace("learning_rate", "lr")
     siblings = {known.rpartition(".")[2]: known for known in _KNOWN if known.rpartition(".")[0] == block}
     namesakes = [known for known in _TYPED | _ARGUMENTS if known.rpartition(".")[2] == name]
+    namesakes = [known for known in namesakes if not within(known, *elsewhere)]
     namesakes.sort(key=lambda known: (not within(known, str(path[0])), "megatron" in known, known))
     very_near, near = (get_close_matches(name.lower(), sorted(siblings), 1, cutoff) for cutoff in (0.8, 0.6))
     guesses = [siblings[word] for word in very_near] + namesakes + [siblings[word] for word in near]

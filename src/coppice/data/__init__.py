@@ -1,10 +1,10 @@
 """Datasets: reading, checking, chat rendering and mixing."""
 
 from coppice.data.acereason import AceReasonMathDataset
-from coppice.data.build import Data, Datasets, build_data
+from coppice.data.build import Data, build_data
 from coppice.data.chat import Chat
 from coppice.data.loaders import BatchedDataDict, next_batch
-from coppice.data.sets import Pair, PairSet, PromptSet
+from coppice.data.sets import RowSet
 from coppice.data.stream import PromptStream
 
 __all__ = [
@@ -12,11 +12,8 @@ __all__ = [
     "BatchedDataDict",
     "Chat",
     "Data",
-    "Datasets",
-    "Pair",
-    "PairSet",
-    "PromptSet",
     "PromptStream",
+    "RowSet",
     "build_data",
     "next_batch",
 ]

@@ -4,10 +4,10 @@ import math
 import re
 import sys
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import PurePath
-from typing import Any, Generic, Literal, TypeVar, overload
+from typing import Any
 
 import numpy as np
 
@@ -15,28 +15,23 @@ from coppice.config import Config
 from coppice.config.data import DATA_FILE, DataConfig, DataEntry, Role
 from coppice.config.datasets import USER_CLASS
 from coppice.data.chat import Chat
-from coppice.data.files import BadRow, BadSource, Source
-from coppice.data.layouts import tree_paths
+from coppice.data.files import BadRow, BadSource, Row, Source
+from coppice.data.layouts import article_rows, tree_rows
 from coppice.data.reader import TOO_LONG, Reader
-from coppice.data.sets import PairSet, PromptSet, RowSet, rows_text, scan
+from coppice.data.sets import PromptSet, RowSet, TranscriptSet, rows_text, scan
 from coppice.data.sources import Objects, open_class, open_source, public_url
+from coppice.data.transcripts import TranscriptReader
 from coppice.errors import InputError, Problem
 from coppice.types import Prompt
 
-Set = TypeVar("Set", PromptSet, PairSet)
-
-_OPEN_ASSISTANT_SYSTEM = {"role": "system", "content": "You are a helpful assistant."}
-
 
 @dataclass(frozen=True)
-class Datasets(Generic[Set]):
-    train: list[Set]
-    validation: list[Set]
+class Data:
+    """A run's datasets: of prompts in RL, and of transcripts otherwise."""
+
+    train: list[RowSet[Any]]
+    validation: list[RowSet[Any]]
     notes: list[str]  # lines for the user
-
-
-class Data(Datasets[PromptSet]):
-    """The datasets of an RL run."""
 
     def validation_prompts(self, limit: int | None, seed: int) -> list[Prompt]:
         """At most `limit` prompts. Sets get equal shares, and what a small set leaves goes to the others."""
@@ -45,38 +40,18 @@ class Data(Datasets[PromptSet]):
         for done, rows in enumerate(sorted(self.validation, key=len)):
             shares[rows.name] = min(len(rows), math.ceil(left / (len(self.validation) - done)))
             left -= shares[rows.name]
-        prompts = []
-        for rows in self.validation:
-            # Cycling through one order uses every row of a repeated set before any comes again.
-            order = np.random.default_rng(seed).permutation(len(rows) // rows.repeat)
-            prompts += [rows[index] for index in np.sort(np.resize(order, shares[rows.name]))]
-        return prompts
+        return [prompt for rows in self.validation for prompt in rows.sample(shares[rows.name], seed)]
 
 
-@overload
 def build_data(
     config: Config, chat: Chat, *, train: Any = None, validation: Any = None, training: bool = True
-) -> Data: ...
-@overload
-def build_data(
-    config: Config, chat: Chat, *, train: Any = None, validation: Any = None, pairs: Literal[True]
-) -> Datasets[PairSet]: ...
-def build_data(
-    config: Config,
-    chat: Chat,
-    *,
-    train: Any = None,
-    validation: Any = None,
-    pairs: bool = False,
-    training: bool = True,
-) -> Any:
+) -> Data:
     """Read and check every dataset. Rows given as `train` or `validation` replace the recipe's.
 
     Without `training`, a training entry is read only if it may hold rows out.
     """
-    limit = config.data.max_input_seq_length or sys.maxsize
-    # A prompt has to leave room for a reply; a pair is complete, and may fill the limit.
-    limit = limit + 1 if pairs else min(limit, config.policy.generation.max_model_len)
+    limit = min(config.data.max_input_seq_length or sys.maxsize, config.policy.generation.max_model_len)
+    limit += config.on_pairs  # as in NeMo RL, only a pair may fill the limit
     sets: dict[Role, list[Any]] = {"train": [], "validation": []}
     problems: list[Problem] = []
     if training and train is None and not config.data.train_entries:
@@ -93,7 +68,12 @@ def build_data(
             continue
         try:
             name = None  # rows that are held out go by the name of their training set
-            for rows in _load(Reader(entry, chat, limit, pairs), given, _own_columns(entry, config.data)):
+            reader = (
+                TranscriptReader(entry, chat, limit, config)
+                if config.supervised
+                else Reader(entry, chat, limit)
+            )
+            for rows in _load(reader, given, _own_columns(entry, config.data)):
                 rows.name = name = _distinct(name or rows.name, [other.name for other in sets[rows.role]])
                 sets[rows.role].append(rows)
                 if not rows:
@@ -104,15 +84,20 @@ def build_data(
             problems.append(Problem(entry.key, str(error)))
         except OSError as error:
             problems.append(Problem(entry.key, f"cannot read {error.filename}: {error.strerror}."))
-    if training and not problems and not pairs and not config.data.use_multiple_dataloader:
-        size = config.grpo.num_prompts_per_step
-        if sum(map(len, sets["train"])) < size:
-            remedy = "Lower grpo.num_prompts_per_step, or add rows"
-            problems.append(too_few(sets["train"], f"each step takes {size:,}", remedy))
+    (size, key), total = config.step_rows, sum(map(len, sets["train"]))
+    in_epochs = training and not config.data.use_multiple_dataloader
+    if in_epochs and not problems and total < size:
+        problems.append(too_few(sets["train"], f"each step takes {size:,}", f"Lower {key}, or add rows"))
     if problems:
         raise InputError(problems)
+    if config.on_pairs and len(sets["validation"]) == 1 and not sets["validation"][0].entry.name:
+        sets["validation"][0].name = "default"
     notes = chat.notes + list(_notes(sets["train"], sets["validation"]))
-    return (Datasets if pairs else Data)(sets["train"], sets["validation"], notes)
+    if in_epochs and total % size:
+        notes.append(
+            f"Each epoch leaves out {rows_text(total % size)}, too few for another step of {size:,}."
+        )
+    return Data(sets["train"], sets["validation"], notes)
 
 
 def too_few(sets: Sequence[RowSet[Any]], need: str, remedy: str) -> Problem:
@@ -143,7 +128,7 @@ def _own_columns(entry: DataEntry, data: DataConfig) -> dict[str, str]:
 def _load(reader: Reader, given: Any, columns: dict[str, str]) -> Iterator[RowSet[Any]]:
     """The entry's dataset, then the rows that it holds out, if any."""
     entry, held_source = reader.entry, None
-    kind = PairSet if reader.pairs else PromptSet
+    kind = TranscriptSet if isinstance(reader, TranscriptReader) else PromptSet
     name = entry.name or (entry.role if given is not None else _name(entry))
     if given is not None:
         source: Source = Objects(given, entry.role)
@@ -152,9 +137,13 @@ def _load(reader: Reader, given: Any, columns: dict[str, str]) -> Iterator[RowSe
     else:
         source = open_source(entry)
     if entry.spec.layout == "message_tree":
-        source = _conversations(source)
+        source = _unfolded(source, tree_rows)
+    elif entry.spec.layout == "squad" and source.unit == "article":
+        source = _unfolded(source, article_rows)
 
     wanted, held = _choose(entry, len(source), 0 if held_source else entry.split_validation_size or 0)
+    if entry.spec.layout == "message_tree":
+        held = _whole_trees(wanted, held.sum(), np.asarray(source.numbers), entry.seed)
     found = scan(source, reader, wanted, columns)
     yield kind(name, entry.role, found, ~held, entry.repeat)
     if held_source:
@@ -182,19 +171,29 @@ def _choose(entry: DataEntry, count: int, hold_out: float) -> tuple[np.ndarray, 
     return wanted, held
 
 
-def _conversations(trees: Source) -> Source:
-    """A row for each conversation in OpenAssistant's trees, numbered by the line of its tree."""
+def _unfolded(source: Source, rows_of: Callable[[Row], list[Row]]) -> Source:
+    """A source whose rows each hold several, which keep the number of the one that they came from."""
     rows, numbers = [], []
-    for index, tree in enumerate(trees):
+    for index, holder in enumerate(source):
         try:
-            if isinstance(tree, BadRow):
-                raise tree
-            paths = list(tree_paths(tree.get("prompt")))
-        except BadRow as error:
-            raise BadSource(f"{trees.where([index])}: {error}") from error
-        rows += [{"messages": [_OPEN_ASSISTANT_SYSTEM, *path]} for path in paths]
-        numbers += [trees.locate(index)[1]] * len(paths)
-    return Objects(rows, trees.label, numbers)
+            if isinstance(holder, BadRow):
+                raise holder
+            held = rows_of(holder)
+        except (BadRow, TypeError, AttributeError, RecursionError) as error:
+            fault = error if isinstance(error, BadRow) else "is not laid out as this dataset is. Correct it."
+            raise BadSource(f"{source.where([index])}: {fault}") from error
+        rows += held
+        numbers += [source.locate(index)[1]] * len(held)
+    unfolded = Objects(rows, source.label, numbers)
+    unfolded.unit = source.unit
+    return unfolded
+
+
+def _whole_trees(wanted: np.ndarray, count: int, trees: np.ndarray, seed: int) -> np.ndarray:
+    """A mask of at least `count` rows to hold out. A tree's rows share replies, so they stay together."""
+    names, sizes = np.unique(trees[wanted], return_counts=True)
+    order = np.random.default_rng(seed).permutation(len(names))
+    return wanted & np.isin(trees, names[order][np.cumsum(sizes[order]) - sizes[order] < count])
 
 
 def _name(entry: DataEntry) -> str:
@@ -215,7 +214,7 @@ def _distinct(name: str, taken: Sequence[str]) -> str:
 
 def _notes(train: list[RowSet[Any]], validation: list[RowSet[Any]]) -> Iterator[str]:
     for rows in train + validation:
-        yield from (f"{rows.name} ({rows.role}): {note}" for note in rows.drop_notes)
+        yield from (f"{rows.name} ({rows.role}): {note}" for note in rows.drop_notes + rows.remarks)
     trained = np.concatenate([np.empty(0, np.int64), *(rows.question_hashes for rows in train)])
     for rows in validation:
         own = Counter(rows.question_hashes.tolist())

@@ -3,11 +3,12 @@
 import hashlib
 import json
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from functools import cached_property
 from pathlib import Path
 from typing import Any, Protocol, Self
 
+from coppice.data.files import BadRow
 from coppice.errors import InputError
 from coppice.types import Message
 
@@ -32,6 +33,15 @@ class TokenizerSettings(Protocol):
     def chat_template_kwargs(self) -> Mapping[str, Any] | None: ...
 
 
+class Unrenderable(BadRow):
+    def __init__(self, cause: Exception, messages: Sequence[Message]) -> None:
+        texts = [message.get("content") or "" for message in messages]
+        quotes = any(len(text) > 3 and text in str(cause) for text in texts)
+        reason = type(cause).__name__ if quotes else str(cause)[:200]
+        remedy = f"Check the order of roles, the system prompt and {_KEY}.chat_template."
+        super().__init__(f"the chat template refuses it ({reason}). {remedy}")
+
+
 class Chat:
     """A tokenizer with its chat template."""
 
@@ -51,7 +61,7 @@ class Chat:
             tokenizer.chat_template = _as_defaults(self._template_kwargs) + tokenizer.chat_template
 
     @classmethod
-    def load(cls, settings: TokenizerSettings) -> Self:
+    def load(cls, settings: TokenizerSettings, add_bos: bool = False) -> Self:
         tokenizer = _load_tokenizer(settings.name or "")
         if settings.chat_template is None:
             tokenizer.chat_template = _with_bos(_BARE, tokenizer)
@@ -60,27 +70,43 @@ class Chat:
         chat = cls(tokenizer, settings.chat_template_kwargs)
         try:
             shown = chat.render([_QUESTION])
-        except Exception as error:
-            message = f"fails on one user message ({error}). Check it and chat_template_kwargs."
+        except Unrenderable as error:
+            message = f"fails on one user message ({error.__cause__}). Check it and chat_template_kwargs."
             raise InputError.at(f"{_KEY}.chat_template", message) from error
         if _QUESTION["content"] not in shown:
             message = "leaves out the user's message. Give Jinja that prints `messages`, or a .jinja file."
             raise InputError.at(f"{_KEY}.chat_template", message)
+        if add_bos and tokenizer.bos_token and not shown.lstrip().startswith(tokenizer.bos_token):
+            # Into the template, so that the saved model is prompted as it was trained.
+            tokenizer.chat_template = "{{ bos_token }}" + tokenizer.get_chat_template()
         return chat
 
     def render(self, messages: Sequence[Message], tools: Any = None, *, open_reply: bool = True) -> str:
         """The template's text; with `open_reply`, up to where the model's next reply begins."""
         kwargs = self._template_kwargs | ({"tools": tools} if tools else {})
-        return self.tokenizer.apply_chat_template(
-            list(messages), tokenize=False, add_generation_prompt=open_reply, **kwargs
-        )
+        for spelling in _spellings(messages):
+            try:
+                return self.tokenizer.apply_chat_template(
+                    spelling, tokenize=False, add_generation_prompt=open_reply, **kwargs
+                )
+            except Exception as error:  # a template is a program, and can fail in any way
+                failure = error
+        raise Unrenderable(failure, messages) from failure
 
     def encode(self, text: str) -> list[int]:
         """Adds no special tokens: they are the template's to write, and would otherwise come twice."""
+        text.encode()  # a lone surrogate fails here, as a UnicodeError
         return self.tokenizer.encode(text, add_special_tokens=False, verbose=False)
 
     def prompt_tokens(self, messages: Sequence[Message], tools: Any = None) -> list[int]:
         return self.encode(self.render(messages, tools))
+
+    def scored_tokens(self, messages: Sequence[Message], tools: Any, pad: int | None) -> list[int]:
+        """A conversation up to where transformers reads a reward model: its last token that is not `pad`."""
+        tokens = self.encode(self.render(messages, tools, open_reply=False))
+        while len(tokens) > 1 and tokens[-1] == pad:
+            tokens.pop()
+        return tokens
 
     def decode(self, tokens: Sequence[int]) -> str:
         return self.tokenizer.decode(tokens, skip_special_tokens=True, clean_up_tokenization_spaces=False)
@@ -101,6 +127,14 @@ class Chat:
         closer = max((token for token in added if token and ending.startswith(token)), key=len, default=None)
         ids = [self.tokenizer.eos_token_id, added.get(closer)]
         return [token for token in dict.fromkeys(ids) if token is not None]
+
+
+def _spellings(messages: Sequence[Message]) -> Iterator[list[Message]]:
+    """The messages as written. Then, as templates each know one, the other ways to give a call no text."""
+    yield list(messages)
+    if any(not message.get("content") and message.get("tool_calls") for message in messages):
+        for blank in (None, ""):
+            yield [x | {"content": x.get("content") or blank} if x.get("tool_calls") else x for x in messages]
 
 
 def _load_tokenizer(name: str) -> Any:

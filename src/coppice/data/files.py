@@ -4,6 +4,7 @@ import csv
 import gzip
 import hashlib
 import os
+import re
 import shutil
 import tempfile
 import weakref
@@ -29,6 +30,7 @@ MAX_ROW_BYTES = 16 * 2**20
 MAX_JSON_ARRAY_BYTES = 2**30
 _BATCH_ROWS = 512
 _BUFFER_BYTES = 2**20
+_SQUAD = re.compile(rb'\s*\{[^[{}]*"data"\s*:\s*\[\s*\{[^[{}]*"paragraphs"')  # one object around its articles
 
 
 class BadRow(Exception):
@@ -118,6 +120,9 @@ class _TextFile(_File):
         elif start.removeprefix(BOM_UTF8).lstrip().startswith(b"["):
             self.unit = "row"
             self._copy(enumerate(_json_array(self._path, self.label), 1))
+        elif kind == "json" and _SQUAD.match(start.removeprefix(BOM_UTF8)):
+            self.unit = "article"
+            self._copy(enumerate(_json_array(self._path, self.label)["data"], 1))
         else:
             self._index(len(BOM_UTF8) * start.startswith(BOM_UTF8))
 
@@ -171,7 +176,7 @@ def _parse(line: bytes) -> Row | BadRow:
     return row if type(row) is dict else BadRow('not an object. Write each row as {"input": ...}.')
 
 
-def _json_array(path: Path, label: str) -> list[Any]:
+def _json_array(path: Path, label: str) -> Any:
     if path.stat().st_size > MAX_JSON_ARRAY_BYTES:
         raise BadSource(f"{label} is one JSON array of over 1 GB. Write one object on each line.")
     try:

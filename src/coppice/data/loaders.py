@@ -7,14 +7,14 @@ from typing import Any, Self
 
 import numpy as np
 
-from coppice.data.sets import PromptSet
-from coppice.types import Message, Prompt
+from coppice.data.sets import RowSet
+from coppice.types import Message, Prompt, Transcript
 
 
 class MessageLog(list[Message]):
     """A prompt's messages. It remembers the prompt, so a batch may be cut and joined in any way."""
 
-    def __init__(self, prompt: Prompt) -> None:
+    def __init__(self, prompt: Prompt | Transcript) -> None:
         super().__init__(dict(message) for message in prompt.messages)
         self.prompt = prompt
 
@@ -23,7 +23,7 @@ class BatchedDataDict(dict[str, list[Any]]):
     """Columns of equal length, one item a prompt."""
 
     @classmethod
-    def from_prompts(cls, prompts: Sequence[Prompt]) -> Self:
+    def from_prompts(cls, prompts: Sequence[Prompt | Transcript]) -> Self:
         return cls(
             message_log=[MessageLog(prompt) for prompt in prompts],
             task_name=[prompt.dataset for prompt in prompts],
@@ -55,7 +55,7 @@ class BatchedDataDict(dict[str, list[Any]]):
 class Loader:
     """Whole batches from some datasets. Each `iter` begins the next epoch, in its own order."""
 
-    def __init__(self, sets: Sequence[PromptSet], batch_size: int, seed: tuple[int, int] | None) -> None:
+    def __init__(self, sets: Sequence[RowSet[Any]], batch_size: int, seed: tuple[int, int] | None) -> None:
         self.batch_size = batch_size
         self.epochs_begun = 0
         self._sets, self._seed = sets, seed
@@ -73,7 +73,7 @@ class Loader:
             return np.arange(self._starts[-1])
         return np.random.default_rng([*self._seed, epoch]).permutation(self._starts[-1])
 
-    def prompt(self, index: int) -> Prompt:
+    def prompt(self, index: int) -> Prompt | Transcript:
         part = bisect_right(self._starts, index) - 1
         return self._sets[part][index - self._starts[part]]
 

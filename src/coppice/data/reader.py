@@ -1,11 +1,13 @@
 """One entry's way from a raw row to what the model is shown."""
 
+from collections.abc import Iterable
 from string import Formatter
 
 from coppice.config.data import DataEntry
+from coppice.data.cells import Skip, without_nulls
 from coppice.data.chat import Chat, read_text
 from coppice.data.files import BadRow, Row, Source
-from coppice.data.layouts import Example, Skip, choose_layout, without_nulls
+from coppice.data.layouts import Example, choose_layout
 from coppice.data.lengths import LengthCheck
 from coppice.errors import InputError
 from coppice.types import Message
@@ -16,22 +18,22 @@ TOO_LONG = "too long"
 class Reader:
     """Applies an entry's layout, prompt file and system prompt. Rows need fewer than `limit` tokens."""
 
-    def __init__(self, entry: DataEntry, chat: Chat, limit: int, pairs: bool) -> None:
+    def __init__(self, entry: DataEntry, chat: Chat, limit: int, pairs: bool = False) -> None:
         layout = choose_layout(entry, pairs)
         if layout is None:
-            holds, needs = ("prompts", "preference pairs") if pairs else ("preference pairs", "prompts")
+            holds, needs = ("chats", "preference pairs") if pairs else ("preference pairs", "chats")
             message = f"{entry.dataset_name} holds {holds}, but this algorithm needs {needs}. Choose another."
             raise InputError.at(f"{entry.key}.dataset_name", message)
         if entry.processor == "math_data_processor":
             columns = {"input_key": "problem", "output_key": "expected_answer"}
             entry = entry.model_copy(update={k: v for k, v in columns.items() if not getattr(entry, k)})
-        self.entry, self.limit, self.pairs = entry, limit, pairs
+        self.entry, self.limit = entry, limit
         self._chat, self._layout = chat, layout
         self._needs_answer = entry.spec.hub_id is not None and not pairs
         self.before, self.after = _around_question(entry)
         path = entry.system_prompt_file
         self.system = read_text(path, f"{entry.key}.system_prompt_file") if path else None
-        self._lengths = LengthCheck(chat, lambda example: len(self.tokens(example)), limit)
+        self._lengths = LengthCheck(chat, self._count, limit)
 
     def read(self, row: Row | BadRow, source: Source) -> Example:
         if isinstance(row, BadRow):
@@ -53,14 +55,14 @@ class Reader:
             )
         if source.pads_with_nulls and type(example.prompt) is not str:
             example.prompt, example.tools = without_nulls(example.prompt), without_nulls(example.tools)
-            if example.replies:
-                example.replies = without_nulls(example.replies[0]), without_nulls(example.replies[1])
+            example.replies = tuple(map(without_nulls, example.replies))
         return example
 
-    def fits(self, example: Example) -> bool:
-        if example.replies is None:
-            return self._lengths.fits(example)
-        return all(self._lengths.fits(Example(example.messages + reply)) for reply in example.replies)
+    def check(self, example: Example) -> Iterable[str]:
+        """Raises `Skip` or `BadRow` for a row that cannot be used. Returns remarks on one that can."""
+        if not self._lengths.fits(example):
+            raise Skip(TOO_LONG)
+        return ()
 
     def messages(self, example: Example) -> list[Message]:
         messages = [dict(message) for message in example.messages]
@@ -75,16 +77,10 @@ class Reader:
         return messages
 
     def tokens(self, example: Example) -> list[int]:
-        messages = self.messages(example)
-        try:
-            text = self._chat.render(messages, example.tools, open_reply=not self.pairs)
-        except Exception as error:  # a template is a program, and can fail in any way
-            texts = [message.get("content") or "" for message in messages]
-            quotes = any(len(text) > 3 and text in str(error) for text in texts)
-            reason = type(error).__name__ if quotes else str(error)[:200]
-            remedy = "Check the order of roles, the system prompt and policy.tokenizer.chat_template."
-            raise BadRow(f"the chat template refuses it ({reason}). {remedy}") from error
-        return self._chat.encode(text.encode().decode())  # a lone surrogate fails here, as a UnicodeError
+        return self._chat.prompt_tokens(self.messages(example), example.tools)
+
+    def _count(self, example: Example) -> int:
+        return len(self.tokens(example))
 
 
 def _around_question(entry: DataEntry) -> tuple[str, str]:

@@ -13,28 +13,18 @@ from typing import Any, TypeVar
 import numpy as np
 
 from coppice.config.data import Role
+from coppice.data.cells import Skip
 from coppice.data.files import BadRow, Row, Source
-from coppice.data.layouts import Example, Skip
+from coppice.data.layouts import Example
 from coppice.data.reader import TOO_LONG, Reader
+from coppice.data.transcripts import TranscriptReader
 from coppice.errors import InputError, Problem, RunError
-from coppice.types import Message, Prompt
+from coppice.types import Prompt, Transcript
 
-Item = TypeVar("Item")
+Item = TypeVar("Item", Prompt, Transcript)
 
 _KINDS_SHOWN = 8
 _PLACE_KEYS = {"key", "role", "name", "data_path", "prompt_file", "system_prompt_file", "weight"}
-
-
-@dataclass(frozen=True)
-class Pair:
-    """Two replies to one conversation."""
-
-    dataset: str
-    row: int
-    context: list[Message]
-    chosen: list[Message]
-    rejected: list[Message]
-    columns: Row
 
 
 @dataclass(frozen=True)
@@ -47,6 +37,7 @@ class Scan:
     questions: np.ndarray  # a hash for each kept row
     unanswered: np.ndarray
     dropped: dict[str, np.ndarray]
+    remarks: dict[str, np.ndarray]  # on rows that were kept
 
 
 def scan(source: Source, reader: Reader, wanted: np.ndarray, columns: Mapping[str, str]) -> Scan:
@@ -56,6 +47,7 @@ def scan(source: Source, reader: Reader, wanted: np.ndarray, columns: Mapping[st
     """
     kept, questions, unanswered = array("q"), array("q"), array("q")
     dropped: dict[str, array[int]] = defaultdict(lambda: array("q"))
+    remarks: dict[str, array[int]] = defaultdict(lambda: array("q"))
     bad: dict[str, array[int]] = defaultdict(lambda: array("q"))
     for index, row in compress(enumerate(source), wanted.tobytes()):
         if columns and not isinstance(row, BadRow):
@@ -63,15 +55,15 @@ def scan(source: Source, reader: Reader, wanted: np.ndarray, columns: Mapping[st
             columns = {option: name for option, name in columns.items() if name.lower() not in present}
         try:
             example = reader.read(row, source)
-            if not reader.fits(example):
-                raise Skip(TOO_LONG)
+            for remark in reader.check(example):
+                remarks[remark].append(index)
         except Skip as reason:
             dropped[str(reason)].append(index)
         except BadRow as error:
             bad[str(error)].append(index)
         except UnicodeError:
             bad["holds text that is not valid Unicode. Correct it."].append(index)
-        except (TypeError, ValueError):
+        except (TypeError, ValueError, KeyError, AttributeError):
             bad["holds a value of an unusable type. Use text, numbers, lists and dicts."].append(index)
         except RecursionError:
             bad["nested too deeply. Flatten it."].append(index)
@@ -90,8 +82,8 @@ def scan(source: Source, reader: Reader, wanted: np.ndarray, columns: Mapping[st
         raise InputError(
             Problem(f"{reader.entry.key}.{x}", message.format(source.label, columns[x])) for x in columns
         )
-    drops = {reason: np.asarray(rows) for reason, rows in dropped.items()}
-    return Scan(source, reader, np.asarray(kept), np.asarray(questions), np.asarray(unanswered), drops)
+    drops, noted = ({why: np.asarray(rows) for why, rows in table.items()} for table in (dropped, remarks))
+    return Scan(source, reader, np.asarray(kept), np.asarray(questions), np.asarray(unanswered), drops, noted)
 
 
 def _question_hash(example: Example) -> int:
@@ -111,9 +103,10 @@ class RowSet(Sequence[Item]):
         self._source, self._reader = found.source, found.reader
         self._rows, self.question_hashes = found.kept[mine[found.kept]], found.questions[mine[found.kept]]
         self._unanswered = found.unanswered[mine[found.unanswered]]
-        self._dropped = {
-            reason: own for reason, rows in found.dropped.items() if len(own := rows[mine[rows]])
-        }
+        self._dropped, self._remarks = (
+            {reason: own for reason, rows in table.items() if len(own := rows[mine[rows]])}
+            for table in (found.dropped, found.remarks)
+        )
 
     def __len__(self) -> int:
         return len(self._rows) * self.repeat
@@ -136,7 +129,21 @@ class RowSet(Sequence[Item]):
             raise RunError(
                 f"{self._source.where([row])} changed or vanished during the run. Restore the data."
             )
-        return self._item(row, example, columns)
+        try:
+            item = self._item(row, example, columns)
+        except (BadRow, Skip) as error:
+            raise RunError(
+                f"{self._source.where([row])}: {str(error).rstrip('.')}. Remove that row."
+            ) from error
+        if not 0 < len(item.tokens) < self._reader.limit:
+            message = f"has {len(item.tokens):,} tokens, far from what its text suggested. Remove that row."
+            raise RunError(f"{self._source.where([row])} {message}")
+        return item
+
+    def sample(self, count: int, seed: int) -> list[Item]:
+        """Cycling through one order uses every row of a repeated set before any comes again."""
+        order = np.random.default_rng(seed).permutation(len(self._rows))
+        return [self[index] for index in np.sort(np.resize(order, count))]
 
     @abstractmethod
     def _item(self, row: int, example: Example, columns: Row) -> Item: ...
@@ -166,6 +173,13 @@ class RowSet(Sequence[Item]):
             for reason, rows in self._dropped.items()
         ]
 
+    @property
+    def remarks(self) -> list[str]:
+        return [
+            f"In {rows_text(len(rows))}, {remark}: {self._source.where(rows.tolist())}."
+            for remark, rows in sorted(self._remarks.items())
+        ]
+
     @cached_property
     def fingerprint(self) -> str:
         """Changes with the content, the rows in use and the way they are read; not with a file's place."""
@@ -181,15 +195,13 @@ def rows_text(count: int, kind: str = "row") -> str:
 
 class PromptSet(RowSet[Prompt]):
     def _item(self, row: int, example: Example, columns: Row) -> Prompt:
-        tokens = self._reader.tokens(example)
-        if not 0 < len(tokens) < self._reader.limit:
-            message = f"has {len(tokens):,} tokens, far from what its text suggested. Remove that row."
-            raise RunError(f"{self._source.where([row])} {message}")
-        messages = self._reader.messages(example)
+        tokens, messages = self._reader.tokens(example), self._reader.messages(example)
         return Prompt(self.name, row, messages, tokens, example.answer, columns, self.env_name)
 
 
-class PairSet(RowSet[Pair]):
-    def _item(self, row: int, example: Example, columns: Row) -> Pair:
-        chosen, rejected = example.replies or ([], [])
-        return Pair(self.name, row, self._reader.messages(example), chosen, rejected, columns)
+class TranscriptSet(RowSet[Transcript]):
+    _reader: TranscriptReader
+
+    def _item(self, row: int, example: Example, columns: Row) -> Transcript:
+        reader = self._reader
+        return Transcript(self.role, self.name, row, reader.conversation(example), reader.sequences(example))

@@ -1,4 +1,4 @@
-"""The prompts of each training step."""
+"""The rows of each training step."""
 
 import inspect
 import math
@@ -16,7 +16,6 @@ from coppice.data.build import Data, too_few
 from coppice.data.loaders import BatchedDataDict, Epoch, Loader, MessageLog, next_batch
 from coppice.data.sources import accepted
 from coppice.errors import InputError, Problem, RunError
-from coppice.types import Prompt
 
 _FUNCTION = "data.custom_dataloader"
 _BATCH = "data.num_prompts_per_dataloader"
@@ -26,7 +25,8 @@ class PromptStream:
     """One loader over all training data, or one for each dataset, mixed by weight or by a function."""
 
     def __init__(self, data: Data, config: Config) -> None:
-        settings, self._size, self._seed = config.data, config.grpo.num_prompts_per_step, config.grpo.seed
+        settings, self._seed = config.data, config.loop.seed
+        self._size, self._size_key = config.step_rows
         self._function: Any = None
         if settings.use_multiple_dataloader:
             groups = {rows.name: [rows] for rows in data.train}
@@ -44,7 +44,7 @@ class PromptStream:
         self._records: dict[str, Any] = {}
         self.steps: int | None = None  # the bound that epochs set; multiple dataloaders never end
         if not settings.use_multiple_dataloader:
-            self.steps = len(self._loaders["train"]) * config.grpo.max_num_epochs
+            self.steps = len(self._loaders["train"]) * config.loop.max_num_epochs
 
     def _check_loaders(self, data: Data, config: Config) -> int:
         """Import the mixing function, and return the loaders' batch size."""
@@ -63,7 +63,7 @@ class PromptStream:
             share = self._size * self._weights[rows.name] / sum(self._weights.values())
             need = batch_size or math.ceil(round(share, 6))
             if len(rows) < need:
-                remedy = f"Lower {_BATCH if batch_size else 'grpo.num_prompts_per_step'}, or add rows"
+                remedy = f"Lower {_BATCH if batch_size else self._size_key}, or add rows"
                 problems.append(too_few([rows], f"its loader takes {need:,} at a time", remedy))
         if problems:
             raise InputError(problems)
@@ -73,8 +73,8 @@ class PromptStream:
         """More keywords for the next call of the mixing function."""
         self._records |= records
 
-    def take(self, step: int, rewards: Mapping[str, float]) -> list[Prompt]:
-        """The next step's prompts. `rewards` has the recent mean reward of each dataset that has one."""
+    def take(self, step: int, rewards: Mapping[str, float]) -> list[Any]:
+        """The next step's rows. `rewards` has the recent mean reward of each dataset that has one."""
         records = {"step": step, "rewards": dict(rewards), "expected_num_prompts": self._size} | self._records
         self._records = {}
         batch = self._by_function(step, records) if self._function else self._by_weight()
@@ -120,7 +120,7 @@ class PromptStream:
                 )
         if len(logs) != self._size:
             return (
-                f"returned {len(logs)} prompts, but grpo.num_prompts_per_step is {self._size}. "
+                f"returned {len(logs)} prompts, but {self._size_key} is {self._size}. "
                 f"Change that, {_BATCH} or the function."
             )
         if not all(isinstance(log, MessageLog) and log == log.prompt.messages for log in logs):

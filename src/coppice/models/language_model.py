@@ -30,6 +30,10 @@ class Pass:
     offsets: Sequence[np.ndarray] = ()  # where each path's tokens lie in `keys_values`
 
 
+def is_scorer(architecture: str) -> bool:
+    return architecture.endswith("ForSequenceClassification")
+
+
 class LanguageModel(ABC):
     """Weights are float32; `dtype` is what the products are computed in."""
 
@@ -39,14 +43,23 @@ class LanguageModel(ABC):
         self.device: torch.device = module.device
         self.vocabulary: int = module.config.get_text_config().vocab_size
         self.checkpointing = False
+        self.scores = is_scorer(type(module).__name__)  # its head gives one number, in place of logits
+        self.adapters: Any = None  # peft's model around `module`, under LoRA
 
     @abstractmethod
-    def passes(self, paths: Sequence[Path], budget: int) -> Iterator[Pass]:
-        """Cover the paths in passes of about `budget` tokens. To train, run each one's backward in turn."""
+    def passes(self, paths: Sequence[Path], budget: int, together: int = 1) -> Iterator[Pass]:
+        """Cover the paths in passes of about `budget` tokens. To train, run each one's backward in turn.
+
+        Each run of `together` paths, such as a pair, is finished by a single pass.
+        """
 
     @abstractmethod
     def head(self, states: Tensor) -> Tensor:
-        """[tokens, width] -> [tokens, vocabulary] logits."""
+        """[tokens, width] -> [tokens, vocabulary] logits, or [tokens, 1] scores."""
+
+    def outputs(self, states: Tensor) -> Tensor:
+        """Logprobs or scores: what two ways of running a model have to agree on."""
+        return self.head(states) if self.scores else self.head(states).log_softmax(-1)
 
     def checkpoint_activations(self) -> None:
         """From now on keep only each layer's input, and run the layer again in the backward pass."""
@@ -70,11 +83,20 @@ class StockModel(LanguageModel):
         self.reason = reason
         self.arguments = inspect.signature(module.forward).parameters
 
-    def passes(self, paths: Sequence[Path], budget: int) -> Iterator[Pass]:
-        for index, path in enumerate(paths):
-            tail = len(path.tokens) - path.wanted[0]
-            logits = self.forward(self.tensor([path.tokens]), tail, use_cache=False).logits
-            yield Pass([index], logits[0, self.tensor(path.wanted) - len(path.tokens)])
+    def passes(self, paths: Sequence[Path], budget: int, together: int = 1) -> Iterator[Pass]:
+        for first in range(0, len(paths), together):
+            indices = list(range(first, first + together))
+            yield Pass(indices, torch.cat([self._wanted(paths[index]) for index in indices]))
+
+    def _wanted(self, path: Path) -> Tensor:
+        tokens, from_end = self.tensor([path.tokens]), self.tensor(path.wanted) - len(path.tokens)
+        if not self.scores:
+            return self.forward(tokens, len(path.tokens) - path.wanted[0], use_cache=False).logits[
+                0, from_end
+            ]
+        with self.autocast():
+            states = self.module.base_model(input_ids=tokens, use_cache=False).last_hidden_state
+            return self.module.score(states[0, from_end])
 
     def head(self, states: Tensor) -> Tensor:
         return states
@@ -93,14 +115,16 @@ class TreeModel(LanguageModel):
     def __init__(self, module: Any, dtype: torch.dtype) -> None:
         super().__init__(module, dtype)
         self.backbone = module.base_model
-        self.output_layer = module.get_output_embeddings()
+        self.output_layer = module.score if self.scores else module.get_output_embeddings()
         sample = [Path([0, 0], [1])]
         with torch.no_grad():
             self.products = Products(module, lambda: self.head(next(self.passes(sample, 2)).states))
             layers = next(self.passes(sample, 2, keep=True)).keys_values.values()
         self.cache_bytes_per_token = sum(key.nbytes + value.nbytes for key, value in layers) // 2
 
-    def passes(self, paths: Sequence[Path], budget: int, keep: bool = False) -> Iterator[Pass]:
+    def passes(
+        self, paths: Sequence[Path], budget: int, together: int = 1, keep: bool = False
+    ) -> Iterator[Pass]:
         """With `keep`, each pass also returns its keys and values."""
 
         def walk(plan: list[Trunk | list[int]], past: KeysValues, held: int) -> Iterator[Pass]:
@@ -123,7 +147,7 @@ class TreeModel(LanguageModel):
                     states = self._forward_tree(attention)[self.tensor(np.concatenate(wanted) - held)]
                     yield Pass(piece, states, attention.kept, tree.offsets)
 
-        return walk(plan_passes(paths, budget), {}, 0)
+        return walk(plan_passes(paths, budget, together), {}, 0)
 
     def head(self, states: Tensor) -> Tensor:
         with self.autocast():

@@ -1,20 +1,26 @@
 """Checks a model against its recipe, and loads it."""
 
 import copy
+import json
+from pathlib import Path
 from typing import Any
 
 import torch
 import transformers
 from safetensors import SafetensorError
-from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
+from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForSequenceClassification, AutoTokenizer
 
 from coppice.config import PolicyConfig
 from coppice.errors import InputError, Problem
-from coppice.models.language_model import LanguageModel
+from coppice.models.language_model import LanguageModel, is_scorer
+from coppice.models.lora import SETTINGS, add_adapters, choose_layers, is_adapter, merge_adapters
 from coppice.models.probe import wrap
 
 # Tokenizers of one family differ in a few special tokens at most.
 SAME_VOCABULARY = 0.95
+# Beside an adapter, the folder with the config of the model that merging gives.
+MERGED = "merged"
+_EXPERT_COUNTS = ("num_experts", "num_local_experts", "n_routed_experts")
 
 
 def pick_device() -> torch.device:
@@ -30,16 +36,24 @@ def quieten() -> None:
     transformers.logging.disable_progress_bar()
 
 
+def stored_config(name: str) -> Any:
+    quieten()
+    if is_adapter(name):
+        base = stored_config(base_of(name))
+        return stored_config(str(own)) if (own := Path(name) / MERGED).is_dir() else base
+    try:
+        return AutoConfig.from_pretrained(name, trust_remote_code=False)
+    except (OSError, ValueError) as error:
+        raise _unloadable(name, error) from error
+
+
 def read_model_config(policy: PolicyConfig) -> Any:
     """The model's transformers config with the recipe's overrides. Loads no weights."""
-    quieten()
-    try:
-        config = AutoConfig.from_pretrained(policy.model_name, trust_remote_code=False)
-    except (OSError, ValueError) as error:
-        raise _unloadable(policy, error) from error
+    config = stored_config(policy.model_name)
     if type(config) not in transformers.MODEL_FOR_CAUSAL_LM_MAPPING:
         message = f"{policy.model_name} is a {config.model_type} model. Name a causal language model."
         raise InputError.at("policy.model_name", message)
+    _fit_head(policy, config)
     if not policy.hf_config_overrides:
         return config
     if unknown := [name for name in policy.hf_config_overrides if not _has_setting(config, name)]:
@@ -48,8 +62,22 @@ def read_model_config(policy: PolicyConfig) -> Any:
     return type(config).from_dict(_overridden(config.to_dict(), policy.hf_config_overrides))
 
 
+def _fit_head(policy: PolicyConfig, config: Any) -> None:
+    scorer, fault = any(map(is_scorer, config.architectures or ())), None
+    if not policy.reward_model_cfg.enabled:
+        fault = "is a reward model, which writes no text. Name a language model" if scorer else None
+    elif type(config) not in transformers.MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING:
+        fault = f"is a {config.model_type} model, which transformers cannot give a score head. Name another"
+    elif scorer and config.num_labels != 1:
+        fault = f"has {config.num_labels} labels. Name a language model, or a reward model with one"
+    else:
+        config.num_labels = 1
+    if fault:
+        raise InputError.at("policy.model_name", f"{policy.model_name} {fault}.")
+
+
 def check_fit(policy: PolicyConfig, config: Any, tokenizer: Any) -> None:
-    """Refuse a tokenizer, stop token or length that the model cannot take."""
+    """Refuse a tokenizer, stop token, length or layer that the model cannot take."""
     text, problems = config.get_text_config(), []
     if misfit := _tokenizer_misfit(policy, text.vocab_size, tokenizer):
         message = f"{policy.tokenizer.name} does not fit {policy.model_name}: {misfit}. Name the model's own."
@@ -61,29 +89,29 @@ def check_fit(policy: PolicyConfig, config: Any, tokenizer: Any) -> None:
     if positions and not hasattr(text, "rope_parameters") and policy.generation.max_model_len > positions:
         message = f"{policy.model_name} has {positions} positions. Set this to {positions} or less."
         problems.append(Problem("policy.max_total_sequence_length", message))
+    megatron = policy.megatron_cfg
+    if megatron.enabled and any(getattr(text, name, None) for name in _EXPERT_COUNTS):
+        for name, off in (("moe_router_load_balancing_type", "none"), ("moe_router_bias_update_rate", 0)):
+            if getattr(megatron, name) != off:
+                key = f"policy.megatron_cfg.{name}"
+                problems.append(Problem(key, f"expert load balancing is not available. Set {key}={off}"))
     if problems:
         raise InputError(problems)
+    if policy.lora:
+        count_parameters(policy, config)
 
 
-def load_model(policy: PolicyConfig, config: Any, device: torch.device) -> LanguageModel:
-    """The model with float32 weights, in evaluation mode for good: dropout would part sampler and trainer."""
-    try:
-        loaded: Any = AutoModelForCausalLM.from_pretrained(
-            policy.model_name,
-            config=copy.deepcopy(config),
-            dtype=torch.float32,
-            attn_implementation="eager",
-            output_loading_info=True,
-            trust_remote_code=False,
-        )
-    except (OSError, SafetensorError) as error:
-        raise _unloadable(policy, error) from error
-    module, report = loaded
-    if missing := sorted(report["missing_keys"]):
-        message = (
-            f"{policy.model_name} lacks {len(missing)} weights, such as {missing[0]}. Name a whole model."
-        )
-        raise InputError.at("policy.model_name", message)
+def load_model(
+    policy: PolicyConfig, config: Any, device: torch.device, seed: int = 0, adapted: bool = False
+) -> LanguageModel:
+    """The model with float32 weights, in evaluation mode for good: dropout would part sampler and trainer.
+
+    `seed` draws what is new: a reward model's head, and with `adapted` the recipe's LoRA, if it has any.
+    """
+    with torch.random.fork_rng(devices=[]):
+        torch.default_generator.manual_seed(seed)
+        module = load_module(policy.model_name, config, policy.reward_model_cfg.enabled)
+        adapters = add_adapters(module, policy, policy.lora) if adapted and policy.lora else None
     module.to(device).eval()
     for name, parameter in module.named_parameters():
         # Float32 weights come mapped from their file, unaligned, and the alignment changes how sums round.
@@ -92,14 +120,57 @@ def load_model(policy: PolicyConfig, config: Any, device: torch.device) -> Langu
         if policy.freeze_moe_router and name.split(".")[-2] in ("gate", "router"):
             parameter.requires_grad_(False)
     model = wrap(module, compute_dtype(policy, device), policy.generation.max_model_len)
+    model.adapters = adapters
     if policy.activation_checkpointing:
         model.checkpoint_activations()
     return model
 
 
-def count_parameters(config: Any) -> int:
+def load_module(name: str, config: Any, scores: bool) -> Any:
+    """Plain transformers' model. An adapter is merged into its base."""
+    if is_adapter(name):
+        module = merge_adapters(load_module(base_of(name), config, scores), name)
+        if not scores and (Path(name) / "generation_config.json").is_file():
+            module.generation_config = transformers.GenerationConfig.from_pretrained(name)
+        return module
+    try:
+        module, report = _auto(scores).from_pretrained(
+            name,
+            config=copy.deepcopy(config),
+            dtype=torch.float32,
+            attn_implementation="eager",
+            output_loading_info=True,
+            trust_remote_code=False,
+        )
+    except (OSError, SafetensorError) as error:
+        raise _unloadable(name, error) from error
+    if missing := sorted(key for key in report["missing_keys"] if not key.startswith("score.")):
+        message = f"{name} lacks {len(missing)} weights, such as {missing[0]}. Name a whole model."
+        raise InputError.at("policy.model_name", message)
+    return module
+
+
+def base_of(adapter: str | Path) -> str:
+    base = json.loads((Path(adapter) / SETTINGS).read_bytes())["base_model_name_or_path"]
+    if Path(base).is_absolute() and not Path(base).is_dir():
+        message = f"{adapter} is an adapter of {base}, which is gone. Put it back, or name it in {SETTINGS}."
+        raise InputError.at("policy.model_name", message)
+    return base
+
+
+def count_parameters(policy: PolicyConfig, config: Any) -> tuple[int, int]:
+    """The model's, and those that training would add under LoRA. Checks LoRA's layers, with no weights."""
     with torch.device("meta"):
-        return AutoModelForCausalLM.from_config(copy.deepcopy(config)).num_parameters()
+        module = _auto(policy.reward_model_cfg.enabled).from_config(copy.deepcopy(config))
+    if (lora := policy.lora) is None:
+        return module.num_parameters(), 0
+    ranks = sum(lora.dim * sum(layer.weight.shape) for layer in choose_layers(module, policy, lora).values())
+    ends = {end.weight for end in (module.get_input_embeddings(), module.get_output_embeddings()) if end}
+    return module.num_parameters(), ranks + lora.train_embeddings * sum(end.numel() for end in ends)
+
+
+def _auto(scores: bool) -> Any:
+    return AutoModelForSequenceClassification if scores else AutoModelForCausalLM
 
 
 def _has_setting(config: Any, name: str) -> bool:
@@ -133,7 +204,7 @@ def _tokenizer_misfit(policy: PolicyConfig, vocabulary: int, tokenizer: Any) -> 
     return None
 
 
-def _unloadable(policy: PolicyConfig, error: Exception) -> InputError:
+def _unloadable(name: str, error: Exception) -> InputError:
     cause = str(error).strip().splitlines()[0]
-    message = f"cannot load {policy.model_name}. Give a hub id or a folder saved by transformers. ({cause})"
+    message = f"cannot load {name}. Give a hub id or a folder saved by transformers. ({cause})"
     return InputError.at("policy.model_name", message)

@@ -48,15 +48,12 @@ def _mismatch(module: Any) -> str | None:
     )
     paths = [Path(trunk.tolist() + tail.tolist(), range(TRUNK_SAVING, TRUNK_SAVING + TAIL)) for tail in tails]
     with _narrow_windows(module):
-        expected = torch.stack([each.states.log_softmax(-1) for each in stock.passes(paths, 1)])
+        expected = torch.stack([stock.outputs(each.states) for each in stock.passes(paths, 1)])
         try:
             module.set_attn_implementation(IMPLEMENTATION)
             fast = TreeModel(module, torch.float32)
             gap = max(
-                (fast.head(each.states).log_softmax(-1) - expected[each.indices].flatten(0, 1))
-                .abs()
-                .max()
-                .item()
+                (fast.outputs(each.states) - expected[each.indices].flatten(0, 1)).abs().max().item()
                 for each in fast.passes(paths, TRUNK_SAVING + 2 * TAIL)
             )
         except Exception as error:  # an architecture that does not fit can fail in any way

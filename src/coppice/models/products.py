@@ -6,6 +6,7 @@ into its own layout at every call, which costs more than the arithmetic at the b
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
@@ -34,10 +35,59 @@ def _oriented(layer: Any, weight: Tensor) -> Tensor:
     return weight.T if isinstance(layer, Conv1D) else weight
 
 
+@dataclass(frozen=True)
+class Adapter:
+    """A layer's `adapter` adds `scale * up @ down` to its weight, unless peft has switched it off."""
+
+    holder: Any  # peft's layer
+    down: Tensor  # [rank, inputs]
+    up: Tensor  # [outputs, rank]
+    scale: float
+    dropout: float
+    drops_inputs: bool
+
+
+def _adapter(layer: Any) -> Adapter | None:
+    adapter = getattr(layer, "adapter", None)
+    return adapter if isinstance(adapter, Adapter) and not adapter.holder.disable_adapters else None
+
+
+def plain_forward(layer: Any, inputs: Tensor) -> Tensor:
+    """With torch's own operations. Dropout acts only where a gradient is taken."""
+    outputs = type(layer).forward(layer, inputs)
+    if (adapter := _adapter(layer)) is None:
+        return outputs
+    drop = partial(nn.functional.dropout, p=adapter.dropout, training=torch.is_grad_enabled())
+    change = (drop(inputs) if adapter.drops_inputs else inputs) @ adapter.down.T @ adapter.up.T
+    return outputs.add(change if adapter.drops_inputs else drop(change), alpha=adapter.scale)
+
+
+class _Adapted(torch.autograd.Function):
+    """A frozen layer and its adapter, whose products add into the layer's own results."""
+
+    @staticmethod
+    def forward(ctx: Any, inputs: Tensor, down: Tensor, up: Tensor, scale: float, layer: Any) -> Tensor:
+        outputs = _onednn_linear(inputs, _oriented(layer, layer.weight), layer.bias)
+        narrow = inputs.flatten(0, -2) @ down.T
+        outputs.flatten(0, -2).addmm_(narrow, up.T, alpha=scale)
+        ctx.save_for_backward(inputs, narrow, down, up)
+        ctx.scale, ctx.layer = scale, layer
+        return outputs
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
+        (inputs, narrow, down, up), rows = ctx.saved_tensors, gradient.flatten(0, -2)
+        for_narrow, for_inputs = (rows @ up).mul_(ctx.scale), None
+        if ctx.needs_input_grad[0]:
+            for_inputs = _times(rows, _oriented(ctx.layer, ctx.layer.weight)).addmm_(for_narrow, down)
+            for_inputs = for_inputs.view(inputs.shape)
+        return for_inputs, for_narrow.T @ inputs.flatten(0, -2), (rows.T @ narrow).mul_(ctx.scale), None, None
+
+
 class _Linear(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, inputs: Tensor, weight: Tensor, bias: Tensor | None, layer: Any) -> Tensor:
-        ctx.save_for_backward(inputs)
+        ctx.save_for_backward(inputs if weight.requires_grad else None)
         ctx.layer = layer
         return _onednn_linear(inputs, _oriented(layer, weight), bias)
 
@@ -66,8 +116,11 @@ def _times(left: Tensor, right: Tensor) -> Tensor:
 
 
 def _training_forward(layer: Any, inputs: Tensor) -> Tensor:
-    if torch.is_autocast_enabled("cpu"):
-        return type(layer).forward(layer, inputs)
+    adapter = _adapter(layer)
+    if torch.is_autocast_enabled("cpu") or (adapter and adapter.dropout and torch.is_grad_enabled()):
+        return plain_forward(layer, inputs)
+    if adapter:
+        return _Adapted.apply(inputs, adapter.down, adapter.up, adapter.scale, layer)
     return _Linear.apply(inputs, layer.weight, layer.bias, layer)
 
 
@@ -77,11 +130,16 @@ def _give_dense_gradient(embedding: Any, _: object) -> None:
         embedding.weight.grad = torch.zeros_like(embedding.weight)
 
 
+def _merged(layer: Any) -> Tensor:
+    weight, adapter = _oriented(layer, layer.weight), _adapter(layer)
+    return weight.addmm(adapter.up, adapter.down, alpha=adapter.scale) if adapter else weight
+
+
 class _Fused:
     """Layers that read one input, such as Q, K and V, as one product with a frozen copy of the weights."""
 
     def __init__(self, layers: list[Any], dtype: torch.dtype) -> None:
-        weights = [_oriented(layer, layer.weight).detach().to(dtype) for layer in layers]
+        weights = [_merged(layer).detach().to(dtype) for layer in layers]
         self.sizes = [len(weight) for weight in weights]
         self.dtype = dtype
         self.weight = torch.cat(weights) if len(weights) > 1 else weights[0]

@@ -85,17 +85,28 @@ def build_tree(sequences: Sequence[Sequence[int]], held: int = 0) -> Tree:
     )
 
 
-def plan_passes(paths: Sequence[Path], budget: int) -> list[Trunk | list[int]]:
+def _bundled(paths: Sequence[Path]) -> tuple[Path, int]:
+    """The beginning that these paths share, with their first wanted position, and their tokens in all."""
+    stem = paths[0].tokens
+    for path in paths[1:]:
+        stem = stem[: common_length(stem, path.tokens)]
+    size = len(stem) + sum(len(path.tokens) - len(stem) for path in paths)
+    return Path(stem, [min(path.wanted[0] for path in paths)]), size
+
+
+def plan_passes(paths: Sequence[Path], budget: int, together: int = 1) -> list[Trunk | list[int]]:
     """Cut paths into passes of at most `budget` new tokens: lists of indices, some under a held trunk.
 
-    A path is never cut short, so one that exceeds the budget has a pass to itself.
+    A path is never cut short, nor a run of `together` paths parted, so one that exceeds the budget has a pass
+    to itself.
     """
     if not paths:
         return []
-    order = sorted(range(len(paths)), key=lambda index: list(paths[index].tokens))
-    ordered = [paths[index] for index in order]
+    bundles = {first: _bundled(paths[first : first + together]) for first in range(0, len(paths), together)}
+    order = sorted(bundles, key=lambda first: list(bundles[first][0].tokens))
+    ordered = [bundles[first][0] for first in order]
     forks = [0, *(common_length(a.tokens, b.tokens) for a, b in pairwise(ordered))]
-    totals = np.cumsum([0, *(len(path.tokens) - fork for path, fork in zip(ordered, forks, strict=True))])
+    totals = np.cumsum([0, *(bundles[first][1] - fork for first, fork in zip(order, forks, strict=True))])
 
     def size(span: range, held: int) -> int:
         return int(totals[span.stop] - totals[span.start]) + forks[span.start] - held
@@ -126,6 +137,10 @@ def plan_passes(paths: Sequence[Path], budget: int) -> list[Trunk | list[int]]:
                     pieces[-1] = joined
                     continue
             pieces.append(piece)
-        return [order[piece.start : piece.stop] if isinstance(piece, range) else piece for piece in pieces]
+        return [members(piece) if isinstance(piece, range) else piece for piece in pieces]
 
-    return plan(range(len(paths)), 0)
+    def members(span: range) -> list[int]:
+        indices = (order[index] + offset for index in span for offset in range(together))
+        return sorted(indices, key=lambda index: list(paths[index].tokens))
+
+    return plan(range(len(order)), 0)

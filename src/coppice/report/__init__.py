@@ -4,6 +4,7 @@ from coppice.report.console import Console
 from coppice.report.diagnoses import Diagnoses
 from coppice.report.folder import RunFolder
 from coppice.report.metrics import rollout_metrics, validation_metrics
+from coppice.report.sinks import Sinks
 from coppice.report.stopwatch import Stopwatch
 
-__all__ = ["Console", "Diagnoses", "RunFolder", "Stopwatch", "rollout_metrics", "validation_metrics"]
+__all__ = ["Console", "Diagnoses", "RunFolder", "Sinks", "Stopwatch", "rollout_metrics", "validation_metrics"]

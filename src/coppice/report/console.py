@@ -32,8 +32,14 @@ _PHASE_SECONDS = {
     "timing/train/policy_and_reference_logprobs": "logprobs {:.1f}",
     "timing/train/policy_training": "train {:.1f}",
 }
+_SUPERVISED_FIGURES = {
+    "train/loss": "loss {:.4f}",
+    "train/accuracy": "accuracy {:.3f}",
+    "train/grad_norm": "gradient {:.3g}",
+}
+_HELD_OUT = {"validation/val_loss": "loss", "validation/loss": "loss", "validation/accuracy": "accuracy"}
 _VALIDATION_FIGURES = {
-    "validation/accuracy": "accuracy {:.3f}",
+    **{name: f"{label} {{:.3f}}" for name, label in _HELD_OUT.items()},
     "validation/pass_k": "pass@k {:.3f}",
     "validation/avg_length": "length {:.0f}",
 }
@@ -94,7 +100,8 @@ class Console:
         self._bars.update(self._run_bar, completed=step)
         self._bars.update(self._phase_bar, visible=False)
         total = str(self._total_steps)
-        cells = [f"step {step:>{len(total)}}/{total}", *_cells(_STEP_FIGURES, metrics)]
+        figures = _cells(_STEP_FIGURES, metrics) or _cells(_SUPERVISED_FIGURES, metrics)
+        cells = [f"step {step:>{len(total)}}/{total}", *figures]
         if (seconds := metrics.get("timing/train/total_step_time")) is not None:
             phases = ", ".join(_cells(_PHASE_SECONDS, metrics))
             cells.append(f"{seconds:.1f}s ({phases})" if phases else f"{seconds:.1f}s")
@@ -109,7 +116,7 @@ class Console:
         cells = [f"validation at step {step}", *_cells(_VALIDATION_FIGURES, metrics)]
         if unscored := metrics.get("validation/num_unscored"):
             cells.append(f"unscored {unscored:.0f}")
-        matches = (re.fullmatch("validation-(.+)/accuracy", name) for name in metrics)
+        matches = (re.fullmatch("validation-(.+)/(accuracy|val_loss)", name) for name in metrics)
         sets = [f"{match[1]} {metrics[match[0]]:.3f}" for match in matches if match]
         if len(sets) > 1:
             cells.append(f"({', '.join(sets)})")
@@ -125,13 +132,20 @@ class Console:
                 self._line(f"  {message['role']}: {content}", "" if message["role"] == "assistant" else "dim")
 
     def finish(
-        self, before: float | None, after: float | None, model_path: str | Path | None, log_path: str | Path
+        self,
+        before: Mapping[str, float],
+        after: Mapping[str, float],
+        model_path: str | Path | None,
+        log_path: str | Path,
     ) -> None:
-        """Say how held-out accuracy changed and where the results are."""
-        scores = {"before": before, "after": after}
-        if known := [f"{score:.3f} {when}" for when, score in scores.items() if score is not None]:
-            change = "" if before is None or after is None else f" ({after - before:+.3f})"
-            self.result(f"Held-out accuracy: {', '.join(known)}{change}")
+        """Say how the held-out figures changed and where the results are."""
+        for name, label in _HELD_OUT.items():
+            scores = {
+                when: each[name] for when, each in (("before", before), ("after", after)) if name in each
+            }
+            if known := [f"{score:.3f} {when}" for when, score in scores.items()]:
+                change = f" ({after[name] - before[name]:+.3f})" if len(known) == 2 else ""
+                self.result(f"Held-out {label}: {', '.join(known)}{change}")
         if model_path is not None:
             self.result(f"Model: {model_path}")
         self.result(f"Logs:  {log_path}")

@@ -24,27 +24,39 @@ def describe_check(found: Mapping[str, Any]) -> Iterator[str]:
     if "datasets" in found:
         yield from map(_dataset, found["datasets"])
         yield from found["notes"]
-        sample, memory = found["sample"], found["memory"]
-        yield "\nThe first prompt, as the model sees it:"
-        yield f"{sample['prompt']}[[ the sampled reply: only this is trained ]]"
-        if sample["answer"] is not None:
-            yield f"Its gold answer: {sample['answer']}"
+        yield from _sample(found["sample"])
+        memory = found["memory"]
+        cache = f", and while sampling up to {memory['cache_limit_gb']:.1f} GB of cache"
         yield f"\nSteps: {found['steps']:,}" if found["steps"] else "\nIt evaluates, and trains nothing."
         yield (
             f"Memory, roughly: {memory['state_gb']:.1f} GB of weights and training state, "
-            f"{memory['activations_gb']:.1f} GB of activations, and while sampling up to "
-            f"{memory['cache_limit_gb']:.1f} GB of cache. The device has {memory['device_gb']:.1f} GB."
+            f"{memory['activations_gb']:.1f} GB of activations{cache * bool(memory['cache_limit_gb'])}. "
+            f"The device has {memory['device_gb']:.1f} GB."
         )
         if memory["state_gb"] + memory["activations_gb"] > memory["device_gb"]:
             yield "That will not fit. Use a smaller model, shorter sequences or activation checkpointing."
     yield "No errors."
 
 
+def _sample(sample: Mapping[str, Any]) -> Iterator[str]:
+    if "prompt" in sample:
+        yield "\nThe first prompt, as the model sees it:"
+        yield f"{sample['prompt']}[[ the sampled reply: only this is trained ]]"
+        if sample["answer"] is not None:
+            yield f"Its gold answer: {sample['answer']}"
+        return
+    for number, pieces in enumerate(sample["sequences"], 1):
+        marks = "; only text in [[ ]] is trained" * any(piece["trained"] for piece in pieces)
+        yield f"\nThe first row, as the model sees it ({number} of {len(sample['sequences'])}{marks}):"
+        yield "".join(f"[[{piece['text']}]]" if piece["trained"] else piece["text"] for piece in pieces)
+
+
 def _dataset(rows: Mapping[str, Any]) -> str:
     tokens = rows["prompt_tokens"]
     among = "" if rows["rows_measured"] == rows["rows"] else f" (in {rows['rows_measured']:,} rows)"
+    env, kind = (f", env {rows['env']}", "Prompt tokens") if rows["env"] else ("", "Tokens")
     return (
-        f"{rows['name']} ({rows['role']}, env {rows['env']}): {rows['rows']:,} rows kept, "
-        f"{rows['dropped']:,} dropped. Prompt tokens{among}: median {tokens['p50']}, 90% {tokens['p90']}, "
+        f"{rows['name']} ({rows['role']}{env}): {rows['rows']:,} rows kept, "
+        f"{rows['dropped']:,} dropped. {kind}{among}: median {tokens['p50']}, 90% {tokens['p90']}, "
         f"99% {tokens['p99']}, most {tokens['p100']}."
     )

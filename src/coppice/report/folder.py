@@ -66,12 +66,16 @@ class RunFolder:
         return cls(path, whole)
 
     @property
+    def run_id(self) -> str:
+        return _owner(self.path).get("id", "")
+
+    @property
     def logs(self) -> list[Path]:
         return [self.path / name for name in _LOGS]
 
     def position(self) -> dict[str, Any]:
         sizes = {log.name: log.stat().st_size if log.exists() else 0 for log in self.logs}
-        return {"folder": self.path.name, "id": _owner(self.path).get("id", ""), "sizes": sizes}
+        return {"folder": self.path.name, "id": self.run_id, "sizes": sizes}
 
     def metrics(self) -> list[dict[str, Any]]:
         with (self.path / "metrics.jsonl").open(encoding="utf-8") as file:

@@ -18,7 +18,7 @@ from typing import Any, Self
 from uuid import uuid4
 
 from coppice.config.logger import LoggerConfig
-from coppice.report.folder import _owner
+from coppice.report.folder import RunFolder
 
 CLOSE_SECONDS = 30.0  # for all the loggers together to send what remains
 _NAMES = ("tensorboard", "wandb", "mlflow", "swanlab")  # each is a key, a module and an extra
@@ -60,7 +60,7 @@ class Sinks:
             return
         try:
             run = {
-                "id": _owner(self._folder).get("id") or uuid4().hex,
+                "id": RunFolder(self._folder).run_id or uuid4().hex,
                 "folder": str(self._folder.resolve() / name),
                 "options": getattr(self._settings, name).model_dump(),
                 "config": dict(self._run_config),

@@ -31,8 +31,10 @@ class MemoryPlan:
 
 
 def plan_memory(config: Config, model_config: Any, device: torch.device, training: bool) -> MemoryPlan:
-    policy, parameters = config.policy, count_parameters(model_config)
-    state = 4 * parameters * (4 + uses_reference(config.loss_fn) if training else 1)
+    policy = config.policy
+    parameters, adapters = count_parameters(policy, model_config)
+    copies = 4 + (not config.supervised and uses_reference(config.loss_fn))
+    state = 4 * (parameters * (copies if training and not adapters else 1) + 4 * adapters * training)
     per_token = compute_dtype(policy, device).itemsize * _activations_per_token(
         model_config.get_text_config(), policy.activation_checkpointing
     )
@@ -45,11 +47,13 @@ def plan_memory(config: Config, model_config: Any, device: torch.device, trainin
     tokens = min(max(int(activations / per_token), PASS_TOKENS.start), PASS_TOKENS.stop)
     forward_tokens = CPU_FORWARD_TOKENS if device.type == "cpu" else tokens
     train_tokens = min(tokens, policy.train_token_budget or tokens)
+    asked = policy.generation.kv_cache_gb
+    longest = policy.generation.max_model_len * (1 + config.on_pairs)
     return MemoryPlan(
         parameters=parameters,
         state_bytes=state,
-        activation_bytes=per_token * max(train_tokens, policy.generation.max_model_len) if training else 0,
-        cache_bytes=int(cache if (asked := policy.generation.kv_cache_gb) is None else asked * 1e9),
+        activation_bytes=per_token * max(train_tokens, longest) if training else 0,
+        cache_bytes=0 if config.supervised else int(cache if asked is None else asked * 1e9),
         device_bytes=total,
         train_tokens=train_tokens,
         forward_tokens=min(forward_tokens, policy.logprob_token_budget or forward_tokens),

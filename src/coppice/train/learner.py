@@ -1,7 +1,6 @@
-"""Logprobs of sequences under a model, and gradients of a loss on them."""
+"""Logprobs of sequences under a model, or its scores in their place, and gradients of a loss on them."""
 
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
 
 import torch
 from torch import Tensor
@@ -9,25 +8,27 @@ from torch import Tensor
 from coppice.models.distribution import Distribution, Logprobs, target_logprobs
 from coppice.models.language_model import LanguageModel
 from coppice.models.tree import Path
+from coppice.types import Targets
 
 # Some of the sequences, by index, and the logprobs of their targets in turn -> their share of the loss.
 Loss = Callable[[list[int], Logprobs], Tensor]
 
 
-@dataclass(frozen=True)
-class Targets:
-    """A token sequence and the ascending positions, all above 0, of the tokens to score."""
-
-    tokens: Sequence[int]
-    positions: Sequence[int]
-
-
 class Learner:
-    """The budgets are tokens in a pass, with and without gradients. They change no result."""
+    """The budgets are tokens in a pass, with and without gradients. They change no result.
+
+    A loss sees each run of `together` sequences whole.
+    """
 
     def __init__(
-        self, model: LanguageModel, distribution: Distribution, train_budget: int, forward_budget: int
+        self,
+        model: LanguageModel,
+        distribution: Distribution,
+        train_budget: int,
+        forward_budget: int,
+        together: int = 1,
     ) -> None:
+        self.together = together
         self.model = model
         self.distribution = distribution
         self.train_budget = train_budget
@@ -59,7 +60,11 @@ class Learner:
             Path(each.tokens[: each.positions[-1]], [at - 1 for at in each.positions]) for each in sequences
         ]
         model = self.model
-        for done in model.passes(paths, budget):
+        for done in model.passes(paths, budget, self.together):
+            if model.scores:
+                scores = model.head(done.states)[:, 0].float()
+                yield done.indices, Logprobs(scores, scores)
+                continue
             members = [sequences[index] for index in done.indices]
             targets = model.tensor([each.tokens[at] for each in members for at in each.positions])
             yield (

@@ -16,15 +16,23 @@ from coppice.errors import RunError
 
 
 class Optimizer:
-    """Updates the parameters that require a gradient. `horizon` is the number of ticks in the whole run."""
+    """Updates the parameters that require a gradient. `horizon` is the number of ticks in the whole run.
+
+    Each tick is `stride` iterations of the schedule.
+    """
 
     def __init__(
-        self, parameters: Mapping[str, Parameter], policy: PolicyConfig, horizon: int, ticks: int = 0
+        self,
+        parameters: Mapping[str, Parameter],
+        policy: PolicyConfig,
+        horizon: int,
+        ticks: int = 0,
+        stride: int = 1,
     ) -> None:
         self._plan = policy.optimizer_plan
         self._max_norm = policy.grad_clip
         self._horizon = horizon
-        self._ticks = ticks
+        self._ticks, self._stride = ticks, stride
         self._parameters = {name: each for name, each in parameters.items() if each.requires_grad}
         decayed: list[Parameter] = []
         spared: list[Parameter] = []
@@ -49,7 +57,7 @@ class Optimizer:
     @property
     def lr(self) -> float:
         """The rate of the next update."""
-        return learning_rate(self._plan, self._ticks, self._horizon)
+        return learning_rate(self._plan, self._stride * self._ticks, self._stride * self._horizon)
 
     def tick(self) -> None:
         """Advance the schedule: once a training step, however many updates the step holds."""
@@ -61,7 +69,7 @@ class Optimizer:
         if not math.isfinite(norm):
             raise RunError(
                 f"the gradient's norm is {norm}, so the weights were left as they were. "
-                "Look for extreme rewards, or lower the learning rate."
+                "Lower the learning rate, or look for extreme rewards."
             )
         # A fused kernel divides each gradient by `grad_scale` as it reads it, so clipping costs no pass.
         excess = 0.0 if self._max_norm is None else (norm + 1e-6) / self._max_norm

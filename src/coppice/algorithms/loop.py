@@ -1,0 +1,118 @@
+"""What every algorithm's run does around its steps: validate, record, resume and conclude."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from coppice.algorithms.journal import Journal
+from coppice.algorithms.setup import Setup, schedule
+from coppice.data import PromptStream
+from coppice.errors import RunError
+from coppice.report import Console, Stopwatch
+from coppice.report.checks import judge
+from coppice.runtime.allocator import reusing_memory
+from coppice.runtime.local import LocalRuntime
+
+Metrics = dict[str, float]
+
+
+@dataclass(frozen=True)
+class RunResult:
+    metrics: list[dict[str, Any]]  # as in metrics.jsonl
+    log_dir: Path
+    model_path: Path | None  # the last checkpoint; None when checkpointing is off
+    complete: bool  # False when `checkpoint_must_save_by` ended it early
+
+
+class Loop(ABC):
+    """No random state is saved: every draw is seeded by the run's seed and its place in the run."""
+
+    held_out: Sequence[Any]
+
+    def __init__(
+        self, setup: Setup, stream: PromptStream, steps: int, journal: Journal, console: Console
+    ) -> None:
+        self.setup, self.config = setup, setup.recipe.config
+        self.stream, self.steps, self.journal, self.console = stream, steps, journal, console
+        if journal.state:
+            stream.load_state_dict(journal.state["stream"])
+        self.runtime = LocalRuntime(self.config, setup.model_config, setup.chat, steps, journal.resumed)
+        for note in self.runtime.notes:
+            console.note(note)
+
+    @abstractmethod
+    def step(self, step: int, clock: Stopwatch) -> Metrics: ...
+
+    @abstractmethod
+    def validate(self, step: int, clock: Stopwatch) -> Metrics: ...
+
+    def state(self) -> dict[str, Any]:
+        """A copy, as JSON, of what the next step depends on besides the weights."""
+        return {"stream": self.stream.state_dict()}
+
+    def save_more(self, folder: Path) -> None:  # noqa: B027
+        """Write, in another thread, what is too large for `state`."""
+
+    def run(self) -> None:
+        if not self.journal.resumed and self._validates():
+            self.journal.record(self._validation())
+        if self.journal.unrecorded:
+            self._end_step(self.journal.unrecorded)
+        for step in self.journal.steps():
+            clock = Stopwatch()
+            with clock.time("total_step_time"):
+                metrics = self.step(step, clock)
+            metrics |= clock.metrics("train")
+            self.journal.updated(step, metrics, self.state())
+            self._end_step(metrics)
+
+    def _end_step(self, metrics: Metrics) -> None:
+        if self._validates():
+            self.journal.interruptible()
+            metrics = metrics | self._validation()
+            metrics["timing/train/total_step_time"] += metrics["timing/validation/total_validation_time"]
+        self.journal.record(metrics)
+
+    def _validates(self) -> bool:
+        return bool(self.held_out) and self.config.loop.validates_at(self.journal.step, self.steps)
+
+    def _validation(self) -> Metrics:
+        clock = Stopwatch()
+        with clock.time("total_validation_time"):
+            metrics = self.validate(self.journal.step, clock)
+        return metrics | clock.metrics("validation")
+
+
+def train(kind: Callable[..., Loop], setup: Setup, console: Console, launched: float) -> RunResult:
+    stream, steps = schedule(setup)
+    with Journal(setup, steps, console, launched) as journal:
+        if not journal.complete:
+            with setup.environments, reusing_memory():
+                loop = kind(setup, stream, steps, journal, console)
+                journal.keep(loop.runtime, loop.run, loop.save_more)
+    result = RunResult(journal.folder.metrics(), journal.folder.path, journal.model_path, journal.complete)
+    if not journal.trained:
+        raise RunError(
+            "nothing was trained: every reply was unscored, or cut off under grpo.overlong_filtering. "
+            f"See `failure` and `stop_reason` in {result.log_dir / 'rollouts.jsonl'}."
+        )
+    if {metrics.get("train/groups_with_signal") for metrics in result.metrics if metrics["step"]} == {0}:
+        console.warn("No group had signal at any step, so the reward has taught the model nothing.")
+    first, last = (result.metrics[0], result.metrics[-1]) if result.metrics else ({}, {})
+    console.finish(first if first.get("step") == 0 else {}, last, result.model_path, result.log_dir)
+    if result.complete:
+        _run_checks(setup, result, console)
+    else:
+        console.result(
+            "Stopped in time for checkpointing.checkpoint_must_save_by. The same command continues."
+        )
+    return result
+
+
+def _run_checks(setup: Setup, result: RunResult, console: Console) -> None:
+    verdicts = [judge(check, result.metrics) for check in setup.recipe.config.checks]
+    console.result(*(f"{'Passed' if passed else 'FAILED'}: {line}" for passed, line in verdicts))
+    if missed := [line for passed, line in verdicts if not passed]:
+        raise RunError("\n".join([f"the run missed {len(missed)} of its {len(verdicts)} checks:", *missed]))

@@ -1,0 +1,43 @@
+"""DPO's reference: the starting model's logprob of each reply, computed once and kept as a number."""
+
+from collections.abc import Sequence
+from pathlib import Path
+
+import numpy as np
+
+from coppice.data import Data
+from coppice.report import Console
+from coppice.train.learner import Learner
+from coppice.types import Transcript
+
+_FILE = "reference.npy"  # a row for each pair: its set's place in the recipe, its row, chosen, rejected
+
+
+class ReferenceTable:
+    def __init__(self, data: Data, saved: Path | None) -> None:
+        self._sets: dict[tuple[str, str], int] = {
+            (rows.role, rows.name): at for at, rows in enumerate(data.train + data.validation)
+        }
+        stored = np.load(saved / _FILE).tolist() if saved else []
+        self._totals = {(int(at), int(row)): totals for at, row, *totals in stored}
+
+    def get(self, pair: Transcript) -> list[float]:
+        return self._totals[self._key(pair)]
+
+    def lacking(self, pairs: Sequence[Transcript]) -> dict[tuple[int, int], Transcript]:
+        return {key: pair for pair in pairs if (key := self._key(pair)) not in self._totals}
+
+    def fill(self, reference: Learner, pairs: Sequence[Transcript], console: Console) -> None:
+        """One batch at a time, so that its numbers do not depend on when the run was stopped."""
+        if lacking := self.lacking(pairs):
+            sequences = [sequence for pair in lacking.values() for sequence in pair.sequences]
+            console.phase("reference logprobs", len(sequences))
+            totals = [each.double().sum().item() for each in reference.forward(sequences, console.advance)]
+            self._totals.update({key: totals[2 * at : 2 * at + 2] for at, key in enumerate(lacking)})
+
+    def save(self, folder: Path) -> None:
+        folder.mkdir()
+        np.save(folder / _FILE, np.array([[*key, *totals] for key, totals in self._totals.copy().items()]))
+
+    def _key(self, pair: Transcript) -> tuple[int, int]:
+        return self._sets[pair.role, pair.dataset], pair.row

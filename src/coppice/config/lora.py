@@ -1,0 +1,48 @@
+"""The two blocks in which a recipe can ask for LoRA."""
+
+from typing import Literal
+
+from coppice.config.section import Section, key
+
+_INIT = "How A is drawn: Xavier normal, or Kaiming uniform. B starts at 0."
+
+
+class LoraConfig(Section):
+    enabled: bool = key(False, "Train low-rank adapters, and leave the model's own weights alone.")
+    dim: int = key(8, "The adapters' rank.", gt=0)
+    alpha: int = key(32, "An adapter's output is scaled by `alpha / dim`.", gt=0)
+    target_modules: list[str] = key([], "Layers to adapt, by name or `*` pattern. None: all but the head.")
+    exclude_modules: list[str] = key([], "Layers to leave alone, in the same way.")
+    dropout: float = key(0.0, "Dropout on the adapters. Not for RL.", ge=0, lt=1)
+    dropout_position: Literal["pre", "post"] = key("post", "On an adapter's input, or on its output.")
+    train_embeddings: bool = key(False, "Also train the embeddings and the head, as new tokens need.")
+
+    @property
+    def targets(self) -> list[str]:
+        return self.target_modules
+
+    @property
+    def xavier(self) -> bool:
+        return True
+
+
+class DtensorLoraConfig(LoraConfig):
+    match_all_linear: bool | None = key(None, "Ignore `target_modules`. Null: only if that is empty.")
+    lora_A_init: Literal["xavier", "uniform"] = key("xavier", _INIT)
+
+    @property
+    def targets(self) -> list[str]:
+        return [] if self.match_all_linear else self.target_modules
+
+    @property
+    def xavier(self) -> bool:
+        return self.lora_A_init == "xavier"
+
+
+class MegatronLoraConfig(LoraConfig):
+    lora_A_init_method: Literal["xavier", "kaiming"] = key("xavier", _INIT)
+    lora_B_init_method: Literal["zero"] = key("zero", "So that training starts from the model as it is.")
+
+    @property
+    def xavier(self) -> bool:
+        return self.lora_A_init_method == "xavier"

@@ -1,0 +1,141 @@
+"""The values in a raw row, however they were saved, as text, numbers and messages."""
+
+import json
+import math
+import re
+from collections.abc import Mapping
+from decimal import Decimal
+from typing import Any
+
+from pydantic_core import from_json
+
+from coppice.data.files import BadRow
+from coppice.types import Message
+
+_ROLES = ("system", "developer", "user", "assistant", "tool", "function", "ipython")
+_SHAREGPT_ROLES = {"human": "user", "gpt": "assistant", "observation": "tool", "function_response": "tool"}
+ABSENT: Any = object()
+
+
+class Skip(Exception):
+    """A sound row that is of no use for training. The argument is the reason that it is counted under."""
+
+
+def as_turns(value: Any, role: str) -> list[Message]:
+    """Text or a number stands for one message of this role."""
+    if isinstance(value, str | int | float):
+        return [{"role": role, "content": value}]
+    return [value] if isinstance(value, dict) else value
+
+
+def holds_messages(value: Any) -> bool:
+    return isinstance(value, list) and bool(value) and all(isinstance(x, dict) and "role" in x for x in value)
+
+
+def as_messages(value: Any) -> list[Message]:
+    value = decoded(value)
+    if not isinstance(value, list | tuple) or not value:
+        raise BadRow("expected a list of messages, each with a role and a content.")
+    messages = [decoded(message) for message in value]
+    if isinstance(messages[0], dict) and "from" in messages[0] and "role" not in messages[0]:
+        messages = _from_sharegpt(messages)
+    return list(map(_message, messages))
+
+
+def _from_sharegpt(turns: list[Any]) -> list[Message]:
+    """Calls get ids, which ShareGPT lacks, of the nine characters that the strictest templates want."""
+    messages: list[Message] = []
+    unanswered: list[str] = []
+    for turn in turns:
+        role, value = column(turn, "from"), column(turn, "value")
+        if role == "function_call":
+            listed = calls if isinstance(calls := decoded(value), list) else [calls]
+            unanswered = [f"call{len(messages):03d}{index:02d}" for index in range(len(listed))]
+            tool_calls = [
+                {"id": name, "type": "function", "function": call}
+                for name, call in zip(unanswered, listed, strict=True)
+            ]
+            messages.append({"role": "assistant", "tool_calls": tool_calls})
+        else:
+            messages.append({"role": _SHAREGPT_ROLES.get(role, role), "content": value})
+            if messages[-1]["role"] == "tool" and unanswered:
+                messages[-1]["tool_call_id"] = unanswered.pop(0)
+            if "weight" in turn:
+                messages[-1]["weight"] = turn["weight"]
+    return messages
+
+
+def _message(message: Any) -> Message:
+    if not isinstance(message, dict) or message.get("role") not in _ROLES:
+        raise BadRow("a message has no role, or an unknown one. Use system, user, assistant or tool.")
+    content = message.get("content")
+    if isinstance(content, str) or (content is None and message.get("tool_calls")):
+        return message
+    if content is None:
+        raise BadRow("a message has no content. Give it one.")
+    if not isinstance(content, list):
+        return message | {"content": as_text(content) or ""}
+    if not all(isinstance(part, dict) and isinstance(part.get("text"), str) for part in content):
+        raise BadRow("a message holds an image or other media, which is not available. Keep only text.")
+    return message | {"content": "".join(part["text"] for part in content)}
+
+
+def decoded(value: Any) -> Any:
+    """A structure that a CSV cell or an Arrow column holds as JSON text."""
+    if not isinstance(value, str):
+        return value
+    try:
+        return from_json(value) if value else None
+    except ValueError:
+        raise BadRow("found plain text in place of a list or an object. Write it as JSON.") from None
+
+
+def filled(text: str | None) -> str:
+    if not text or text.isspace():
+        raise Skip("empty prompt")
+    return text
+
+
+def as_text(value: Any) -> str | None:
+    """A cell as text; None when it is blank."""
+    if isinstance(value, str):
+        return value if value and not value.isspace() else None
+    if value is None or (isinstance(value, float) and math.isnan(value)):
+        return None
+    if isinstance(value, float):
+        return format(Decimal(str(value)), "f")  # a grader would read 1e-07 as a sum with Euler's number
+    if isinstance(value, bool | list | tuple | dict):
+        return json.dumps(value, ensure_ascii=False, default=str)
+    return value.decode() if isinstance(value, bytes) else str(value)
+
+
+def number(row: Any, name: str) -> float:
+    try:
+        return float(column(row, name))
+    except (TypeError, ValueError):
+        raise BadRow(f"{name} is not a number. Give it one.") from None
+
+
+def column(row: Any, name: str, option: str | None = None, default: Any = ABSENT) -> Any:
+    """`row[name]`, whatever the header's letter case. `option` is the recipe key that chose the name."""
+    if type(row) is not dict and not isinstance(row := decoded(row), Mapping):
+        raise BadRow(f"expected an object with {name}.")
+    if name in row:
+        return row[name]
+    alike = [value for key, value in row.items() if str(key).strip().lower() == name.lower()]
+    if len(alike) == 1:
+        return alike[0]
+    if default is not ABSENT and not alike:
+        return default
+    # Without a header line the "names" are somebody's text, so only those that look like names are shown.
+    names = [str(key) for key in row if re.fullmatch(r"[^\W\d][\w-]{0,30}( \w{1,15})?", str(key))][:12]
+    found = f" (found {', '.join(names)})" if names else ""
+    remedy = f"Add it, or set {option} to the right column." if option else "Add it."
+    raise BadRow(f"no column {name}{found}. {remedy}")
+
+
+def without_nulls(value: Any) -> Any:
+    """Undo Arrow's padding of objects. Arrow cannot tell it from a null that was meant, so both go."""
+    if isinstance(value, dict):
+        return {key: without_nulls(item) for key, item in value.items() if item is not None}
+    return [without_nulls(item) for item in value] if isinstance(value, list) else value

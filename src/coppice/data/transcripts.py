@@ -1,0 +1,96 @@
+"""Rows for supervised training: whole conversations, and preference pairs."""
+
+import unicodedata
+from collections.abc import Iterable
+
+from coppice.config import Config, DataEntry
+from coppice.data.cells import Skip, filled
+from coppice.data.chat import Chat
+from coppice.data.files import BadRow
+from coppice.data.layouts import Example
+from coppice.data.reader import Reader
+from coppice.data.turns import Turns, trained_turns, wrong_order
+from coppice.types import Message, Targets
+
+
+class TranscriptReader(Reader):
+    """A row has one side, a conversation, or the two sides of a pair."""
+
+    def __init__(self, entry: DataEntry, chat: Chat, limit: int, config: Config) -> None:
+        super().__init__(entry, chat, limit, config.on_pairs)
+        self._needs_answer = False  # a tool call is an answer too
+        self._pairs, self._scored = config.on_pairs, bool(config.rm)
+        self._only_final = config.sft.only_unmask_final if config.sft else True
+        self._turns = Turns(chat, add_eos=config.data.add_eos is not False)
+
+    def check(self, example: Example) -> Iterable[str]:
+        remarks: set[str] = set()
+        sides = self._sides(example)
+        for side in sides:
+            self._check_turns(side.messages)
+            if _unusual(side):
+                messages = self.messages(side)
+                remarks.update(
+                    self._turns.remarks(messages, side.tools, trained_turns(messages, self._only_final))
+                )
+            super().check(side)
+        if self._pairs and (any(map(_unusual, sides)) or len(set(map(_gist, example.replies))) == 1):
+            chosen, rejected = self.sequences(example)
+            if chosen.tokens == rejected.tokens:
+                raise Skip("both sides are the same tokens")
+        return remarks
+
+    def conversation(self, example: Example) -> list[Message]:
+        return self.messages(self._sides(example)[0])
+
+    def sequences(self, example: Example) -> list[Targets]:
+        return [sequence for side in self._sides(example) for sequence in self._sequences(side)]
+
+    def _sides(self, example: Example) -> list[Example]:
+        answer = [{"role": "assistant", "content": example.answer}] * (example.answer is not None)
+        return [
+            Example(example.messages + reply, None, example.tools) for reply in example.replies or [answer]
+        ]
+
+    def _check_turns(self, messages: list[Message]) -> None:
+        fault = wrong_order(messages)
+        if not fault and not any(message["role"] == "assistant" for message in messages):
+            fault = "it has no assistant turn"
+        if not fault and self._pairs and messages[-1]["role"] != "assistant":
+            fault = "a side does not end with an assistant turn"
+        if fault and self.entry.spec.hub_id:  # not the user's to correct
+            raise Skip(fault)
+        if fault:
+            remedy = "After any system message, let user and assistant take turns, or give an output."
+            raise BadRow(f"{fault}. {remedy}")
+        filled("".join(message["content"] for message in messages if message["role"] == "user"))
+        if not (turns := trained_turns(messages, self._only_final)):
+            raise Skip("no turn has weight")
+        replies = [messages[at] for at in turns]
+        if not (self._pairs or all(x.get("tool_calls") or x["content"].strip() for x in replies)):
+            raise Skip("empty reply")
+        if not self._scored and any(map(self._turns.stops_early, replies)):
+            raise Skip("a stop token's text is inside a reply")
+
+    def _sequences(self, side: Example) -> list[Targets]:
+        messages = self.messages(side)
+        if self._scored:
+            tokens = self._chat.scored_tokens(messages, side.tools, self._chat.tokenizer.pad_token_id)
+            return [Targets(tokens, [len(tokens)])]
+        return self._turns.sequences(messages, side.tools, trained_turns(messages, self._only_final))
+
+    def _count(self, example: Example) -> int:
+        return max(len(sequence.tokens) for sequence in self._sequences(example))
+
+
+def _unusual(side: Example) -> bool:
+    """Whether a template may do more than put each message's text in its place."""
+    return bool(side.tools) or any(
+        x.keys() != {"role", "content"} or "</think>" in x["content"] for x in side.messages
+    )
+
+
+def _gist(reply: list[Message]) -> str:
+    """Equal for any two texts that a template or tokenizer could make equal."""
+    text = "".join(message.get("content") or "" for message in reply)
+    return "".join(unicodedata.normalize("NFKD", text).casefold().split())
