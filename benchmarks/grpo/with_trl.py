@@ -21,24 +21,13 @@ class Settings:
 
 def run(job: Job, settings: Settings) -> Result:
     from datasets import Dataset
-    from transformers import PrinterCallback, TrainerCallback
+    from transformers import PrinterCallback
     from trl import GRPOConfig, GRPOTrainer
 
-    totals = {"seconds": 0.0, "generation_seconds": 0.0, "generated_tokens": 0, "prompt_tokens": 0}
+    from benchmarks.trl_clock import StepClock
 
-    class StepClock(TrainerCallback):
-        def on_train_begin(self, *args, model, optimizer, **kwargs):
-            # Coppice makes Adam's state at set-up. Do the same here, so that step 1 is like any other.
-            for parameter in model.parameters():
-                parameter.grad = parameter.new_zeros(parameter.shape)
-            optimizer.step()
-            model.zero_grad()
-
-        def on_step_begin(self, *args, **kwargs):
-            totals["seconds"] -= time.perf_counter()
-
-        def on_step_end(self, *args, **kwargs):
-            totals["seconds"] += time.perf_counter()
+    clock = StepClock()
+    totals = {"generation_seconds": 0.0, "generated_tokens": 0, "prompt_tokens": 0}
 
     class Timed(GRPOTrainer):
         def _generate_single_turn(self, prompt_ids, *args, **kwargs):
@@ -74,7 +63,7 @@ def run(job: Job, settings: Settings) -> Result:
             report_to="none",
             disable_tqdm=True,
         )
-        trainer = Timed(job.model, score, config, Dataset.from_list(rows), callbacks=[StepClock()])
+        trainer = Timed(job.model, score, config, Dataset.from_list(rows), callbacks=[clock])
         trainer.remove_callback(PrinterCallback)
         trainer.train()
-    return Result(**totals, peak_gb=peak_gb())
+    return Result(clock.seconds, **totals, peak_gb=peak_gb())
