@@ -28,22 +28,23 @@ def options() -> argparse.Namespace:
     return parser.parse_args()
 
 
-def best_settings(job: Job) -> Settings:
+def best_settings(job: Job) -> tuple[Settings, Result]:
     """On the first step: ever larger micro-batches for as long as they gain, then the method's own option."""
-    first, seconds = replace(job, rows=job.rows[: job.batch]), {}
+    first, results = replace(job, rows=job.rows[: job.batch]), {}
 
     def best_after(settings: Settings) -> Settings:
-        result = host.alone(with_trl.run, first, settings)
-        seconds[settings] = result.seconds
+        results[settings] = result = host.alone(with_trl.run, first, settings)
         report(f"  trying TRL, {settings}", result)
-        return min(seconds, key=seconds.__getitem__)
+        return min(results, key=lambda each: results[each].seconds)
 
     size = 1
     while (best := best_after(Settings(size))).micro_batch == size and size < job.batch:
         size *= 2
     if job.method == "dpo":
-        return best_after(replace(best, precompute=True))
-    return best if job.method == "rm" else best_after(Settings(max(2, best.micro_batch), padding_free=True))
+        best = best_after(replace(best, precompute=True))
+    elif job.method != "rm":
+        best = best_after(Settings(min(2 * best.micro_batch, job.batch), padding_free=True))
+    return best, results[best]
 
 
 def report(name: str, result: Result) -> None:
@@ -67,8 +68,10 @@ def main() -> None:
         print(f"{name}: {needed / 1e12:.2f} TFLOP needed, {share:.0%} of the matrix-product peak", flush=True)
         if chosen.short:
             continue
-        settings = best_settings(job)
-        report(f"{name}, TRL, {settings}", theirs := host.alone(with_trl.run, job, settings))
+        settings, theirs = best_settings(job)
+        if job.steps > 1:
+            theirs = host.alone(with_trl.run, job, settings)
+        report(f"{name}, TRL, {settings}", theirs)
         ratio, memory = theirs.seconds / ours.seconds, ours.peak_gb / theirs.peak_gb
         print(f"{name}: {ratio:.2f}x TRL's speed (target 2x) in {memory:.0%} of its memory", flush=True)
         missed |= (ratio < 2 and share < 0.8) or memory > 1

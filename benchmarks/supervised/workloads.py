@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 METHODS = ("sft", "lora", "dpo", "rm")
-# The tokens of a row's longest sequence, and the rows in a step.
+# The tokens of a row's longest sequence, and the sequences in a step.
 LENGTHS = {"short": (range(320), 16), "long": (range(768, 2048), 4)}
 LEARNING_RATE, BETA, RANK, ALPHA = 1e-5, 0.1, 8, 32
 
@@ -62,6 +62,7 @@ def make_job(model: str, data: Path, method: str, length: str, steps: int) -> Jo
 
     tokenizer, (span, batch) = AutoTokenizer.from_pretrained(model), LENGTHS[length]
     rows = _pairs(data) if method in ("dpo", "rm") else _chats(data, length)
+    batch //= 1 + (method in ("dpo", "rm"))
     fitting = [row for row in rows if max(len(ids) for ids, _ in sequences(tokenizer, method, row)) in span]
     return Job(model, method, fitting[: steps * batch], batch)
 

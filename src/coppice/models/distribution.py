@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -25,8 +25,10 @@ class Distribution:
 
     def unfiltered(self, logits: Tensor) -> Tensor:
         """[tokens, vocabulary] logits -> logprobs."""
-        logits = logits.float()
-        return (logits if self.temperature in (0, 1) else logits / self.temperature).log_softmax(-1)
+        return self.scaled(logits).log_softmax(-1)
+
+    def scaled(self, logits: Tensor) -> Tensor:
+        return logits.float() if self.temperature in (0, 1) else logits.float() / self.temperature
 
     def filtered(self, logprobs: Tensor) -> Tensor:
         """Logprobs renormalised over the kept tokens and -inf elsewhere; the same tensor if all are kept."""
@@ -55,6 +57,21 @@ class Logprobs(NamedTuple):
     unfiltered: Tensor  # [tokens]
 
 
+class _Picked(torch.autograd.Function):
+    """`log_softmax` and `gather`, whose backward pass turns the kept logprobs into the gradient in place."""
+
+    @staticmethod
+    def forward(ctx: Any, logits: Tensor, targets: Tensor) -> Tensor:
+        logprobs = logits.log_softmax(-1)
+        ctx.save_for_backward(logprobs, targets)
+        return logprobs.gather(-1, targets)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None]:
+        logprobs, targets = ctx.saved_tensors
+        return logprobs.exp_().mul_(-gradient).scatter_add_(-1, targets, gradient), None
+
+
 def target_logprobs(
     head: Callable[[Tensor], Tensor],
     states: Tensor,
@@ -65,10 +82,10 @@ def target_logprobs(
     """Each target's logprob, holding only a few chunks of logits at once. [tokens, width], [tokens]"""
 
     def of_chunk(states: Tensor, targets: Tensor) -> Tensor:
+        if not distribution.top_k and distribution.top_p >= 1:
+            return _Picked.apply(distribution.scaled(head(states)), targets).expand(-1, 2)
         unfiltered = distribution.unfiltered(head(states))
-        filtered = distribution.filtered(unfiltered)
-        picked = unfiltered.gather(-1, targets)
-        return torch.cat([picked if filtered is unfiltered else filtered.gather(-1, targets), picked], -1)
+        return torch.cat([x.gather(-1, targets) for x in (distribution.filtered(unfiltered), unfiltered)], -1)
 
     count = -(-len(targets) * vocabulary // CHUNK_LOGITS)
     chunks = zip(states.chunk(count), targets[:, None].chunk(count), strict=True)

@@ -77,11 +77,12 @@ class _Adapted(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
         (inputs, narrow, down, up), rows = ctx.saved_tensors, gradient.flatten(0, -2)
-        for_narrow, for_inputs = (rows @ up).mul_(ctx.scale), None
+        for_narrow, for_inputs = _onednn_linear(rows, (ctx.scale * up).T.contiguous()), None
         if ctx.needs_input_grad[0]:
             for_inputs = _times(rows, _oriented(ctx.layer, ctx.layer.weight)).addmm_(for_narrow, down)
             for_inputs = for_inputs.view(inputs.shape)
-        return for_inputs, for_narrow.T @ inputs.flatten(0, -2), (rows.T @ narrow).mul_(ctx.scale), None, None
+        for_up = _onednn_linear((ctx.scale * narrow).T.contiguous(), rows.T).T
+        return for_inputs, for_narrow.T @ inputs.flatten(0, -2), for_up, None, None
 
 
 class _Linear(torch.autograd.Function):
