@@ -19,6 +19,7 @@ class Prompt:
     answer: str | None  # the gold answer as text
     columns: Mapping[str, Any]  # the user's row, with its own names and types
     env_name: str
+    tools: Any = None  # the schemas that the chat template was given
 
 
 @dataclass(frozen=True)
@@ -68,12 +69,26 @@ class Feedback:
 
 
 @dataclass(frozen=True)
-class Episode:
-    """A scored reply."""
+class Turn:
+    """An environment's answer to a reply."""
 
-    sample: Sample
-    messages: list[Message]  # the prompt's messages, then the reply
+    observation: Sequence[Message] = ()  # none ends the episode
+    stop_strings: Sequence[str] = ()  # for the next reply
+    reply: Message | None = None  # the reply as the environment read it, such as with its tool calls
+
+
+@dataclass(frozen=True)
+class Episode:
+    """A scored conversation."""
+
+    sample: (
+        Sample  # its replies, joined. It was cut off if the last one was, or if an observation did not fit
+    )
+    messages: list[Message]  # the prompt's messages, then the replies and observations
     feedback: Feedback
+    targets: Targets = Targets((), ())  # all that the model saw and wrote, and where it wrote
+    turns: Sequence[int] = ()  # the length of each reply
+    out_of_turns: bool = False
 
 
 @dataclass(frozen=True)

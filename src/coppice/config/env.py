@@ -4,8 +4,9 @@ from collections.abc import Iterable, Mapping, Sequence
 from difflib import get_close_matches
 from typing import Any, Literal
 
-from pydantic import BaseModel, ConfigDict, Field, ValidationError, field_validator
+from pydantic import BaseModel, ConfigDict, Field, ValidationError, field_serializer, field_validator
 
+from coppice.config.policy import PolicyConfig, TokenizerConfig
 from coppice.errors import Problem
 
 FROM_PYTHON = "<python>"  # stands in the recipe for a reward that was passed as an object
@@ -16,10 +17,13 @@ _UNAVAILABLE = (
     "code_jaccard",
     "math_multi_reward",
     "nemo_gym",
-    "reward_model",
     "sliding_puzzle_game",
     "vlm",
 )
+_REWARD_MODEL = "Skywork/Skywork-Reward-V2-Qwen3-0.6B"
+# Keys of NeMo RL's reward-model block that change no score.
+_REWARD_MODEL_IGNORED = """dtensor_cfg dynamic_batching max_grad_norm max_model_len offload_optimizer_for_logprob
+    processor reward_model_cfg sequence_packing"""
 _GRADER_KEYS = ("verifier_type", "math_verify_impl")
 _REMEDY = "Use env_name: math, or a reward of your own."
 
@@ -34,6 +38,13 @@ class WeightedReward(BaseModel):
     name: str | None = None  # what it is logged as; the function's own name by default
 
 
+class Resources(BaseModel):
+    model_config = ConfigDict(extra="forbid", frozen=True)
+
+    num_nodes: int = Field(1, gt=0)
+    gpus_per_node: int = Field(1, gt=0)
+
+
 class EnvConfig(BaseModel):
     """One `env.<name>` block: the user's reward if it names one, else the built-in maths grader."""
 
@@ -45,6 +56,15 @@ class EnvConfig(BaseModel):
     num_workers: int = Field(8, ge=1)  # the most replies that are scored at once
     timeout_seconds: float | None = Field(None, gt=0, allow_inf_nan=False)
 
+    model_name: str | None = Field(None, min_length=1, description="A reward model: a hub id or a folder.")
+    tokenizer: TokenizerConfig | None = Field(None, description="That model's, as in `policy.tokenizer`.")
+    precision: Literal["float32", "bfloat16"] | None = Field(None, description="As `policy.precision`.")
+    batch_size: int | None = Field(None, gt=0, description="As `policy.logprob_batch_size`.")
+    resources: Resources | None = Field(None, description="Its devices, in a run with more than one.")
+    checkpoint_path: str | None = Field(
+        None, description="A step of `coppice run rm`, in place of that model."
+    )
+
     @field_validator("reward", mode="before")
     @classmethod
     def _as_list(cls, reward: Any) -> Any:
@@ -54,9 +74,23 @@ class EnvConfig(BaseModel):
         return [{"function": part} if isinstance(part, str) else part for part in parts]
 
     @property
+    def reward_model(self) -> PolicyConfig | None:
+        if not (name := self.checkpoint_path or self.model_name):
+            return None
+        tokenizer = {"name": name} | (self.tokenizer.model_dump(exclude_unset=True) if self.tokenizer else {})
+        own = {"model_name": name, "precision": self.precision, "logprob_batch_size": self.batch_size}
+        return PolicyConfig.model_validate(
+            own | {"tokenizer": tokenizer, "reward_model_cfg": {"enabled": True}}
+        )
+
+    @field_serializer("tokenizer")
+    def _as_written(self, tokenizer: TokenizerConfig | None) -> Any:
+        return tokenizer and tokenizer.model_dump(exclude_unset=True)
+
+    @property
     def reads_answers(self) -> bool:
         """Whether a built-in grader is among the rewards: only those say which answer they read."""
-        return not self.reward or any(part.function == "math" for part in self.reward)
+        return any(x.function == "math" for x in self.reward) if self.reward else not self.reward_model
 
     @property
     def deadline(self) -> float:
@@ -75,12 +109,15 @@ def check_envs(
         if refusal := _refusal(name, raw_env):
             problems.append(Problem(f"env.{name}", refusal))
             continue
+        raw = ({"model_name": _REWARD_MODEL} if name == "reward_model" else {}) | _block(name, raw_env)
+        idle = raw.keys() & _REWARD_MODEL_IGNORED.split() if raw.get("model_name") else set()
+        ignored += [f"env.{name}.{key}" for key in idle]
         try:
-            blocks[name] = block = EnvConfig.model_validate(_block(name, raw_env))
+            blocks[name] = block = EnvConfig.model_validate({k: v for k, v in raw.items() if k not in idle})
         except ValidationError as error:
             problems += [_problem(f"env.{name}", detail) for detail in error.errors()]
             continue
-        if block.reward:
+        if block.reward or block.reward_model:
             changed = block.model_dump(exclude_defaults=True)
             ignored += [f"env.{name}.{key}" for key in _GRADER_KEYS if key in changed]
         elif name not in _BUILT_IN:
@@ -120,7 +157,7 @@ def _refusal(name: str, raw_env: Mapping[str, Any]) -> str | None:
         return f"reward_functions selects the vision environment, which is not available. {_REMEDY}"
     if name in _UNAVAILABLE and not raw.get("reward"):
         return f"the {name} environment is not available. {_REMEDY}"
-    if not raw and name not in _BUILT_IN:
+    if not raw and name not in (*_BUILT_IN, "reward_model"):
         return (
             f"a dataset has env_name: {name}, which is not built in and has no block."
             f"{_suggestion(name, {*_BUILT_IN, *map(str, raw_env)} - {name})} "

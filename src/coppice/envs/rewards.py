@@ -42,6 +42,8 @@ def load_rewards(key: str, block: EnvConfig, passed: Any) -> list[Reward]:
     entries: Any = [part.model_dump() for part in block.reward] if block.reward else "math"
     if passed is not None:
         entries = passed
+    elif block.reward_model and not block.reward:
+        return []
     if not isinstance(entries, list | tuple) or _is_weighted_pair(entries):
         entries = [entries]
     if not entries:
