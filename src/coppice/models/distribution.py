@@ -69,7 +69,8 @@ class _Picked(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None]:
         logprobs, targets = ctx.saved_tensors
-        return logprobs.exp_().mul_(-gradient).scatter_add_(-1, targets, gradient), None
+        probabilities = torch.softmax(logprobs, -1, out=logprobs)  # faster than exp
+        return probabilities.mul_(-gradient).scatter_add_(-1, targets, gradient), None
 
 
 def target_logprobs(

@@ -68,6 +68,12 @@ class LanguageModel(ABC):
             if isinstance(layer, GradientCheckpointingLayer):
                 layer.forward = partial(checkpoint, layer.forward, use_reentrant=False)
 
+    def allocate_gradients(self) -> None:
+        """Layers add into these. Made now, they do not lie among the activations and split up their memory."""
+        for parameter in self.module.parameters():
+            if parameter.requires_grad and parameter.grad is None:
+                parameter.grad = torch.zeros_like(parameter)
+
     def tensor(self, integers: Any) -> Tensor:
         return torch.as_tensor(integers, dtype=torch.long, device=self.device)
 

@@ -98,10 +98,7 @@ class _Linear(torch.autograd.Function):
         for_inputs, for_weight, for_bias, _ = ctx.needs_input_grad
         if for_weight:
             # Straight into `.grad`: autograd would write a whole new gradient for each pass, then add it.
-            weight, earlier = layer.weight, layer.weight.grad is not None
-            if not earlier:
-                weight.grad = torch.empty_like(weight)
-            _oriented(layer, weight.grad).addmm_(rows.T, inputs.flatten(0, -2), beta=int(earlier))
+            _oriented(layer, layer.weight.grad).addmm_(rows.T, inputs.flatten(0, -2))
         return (
             _times(gradient, _oriented(layer, layer.weight)) if for_inputs else None,
             None,
@@ -123,12 +120,6 @@ def _training_forward(layer: Any, inputs: Tensor) -> Tensor:
     if adapter:
         return _Adapted.apply(inputs, adapter.down, adapter.up, adapter.scale, layer)
     return _Linear.apply(inputs, layer.weight, layer.bias, layer)
-
-
-def _give_dense_gradient(embedding: Any, _: object) -> None:
-    """A sparse embedding then adds just the rows it used, rather than a table of zeros around them."""
-    if torch.is_grad_enabled() and embedding.weight.requires_grad and embedding.weight.grad is None:
-        embedding.weight.grad = torch.zeros_like(embedding.weight)
 
 
 def _merged(layer: Any) -> Tensor:
@@ -187,9 +178,8 @@ class Products:
             for layer in layers:
                 layer.forward = partial(_training_forward, layer)
             for table in model.modules():
-                if isinstance(table, nn.Embedding) and not table.sparse:
-                    table.sparse = True
-                    table.register_forward_pre_hook(_give_dense_gradient)
+                if isinstance(table, nn.Embedding):
+                    table.sparse = True  # it then adds just the rows it used to its gradient
 
     @contextmanager
     def frozen(self, dtype: torch.dtype) -> Iterator[None]:

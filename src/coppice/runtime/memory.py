@@ -14,7 +14,7 @@ from coppice.models.loading import compute_dtype, count_parameters
 from coppice.objectives.policy_loss import uses_reference
 
 # A CPU's products are at full speed well below this, and larger passes only leave its caches.
-CPU_ACTIVATION_BYTES = 0.45e9
+CPU_ACTIVATION_BYTES = 0.36e9
 CPU_FORWARD_TOKENS = 1536
 PASS_TOKENS = range(256, 32768)
 

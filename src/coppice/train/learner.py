@@ -47,6 +47,7 @@ class Learner:
     @torch.enable_grad()
     def forward_backward(self, sequences: Sequence[Targets], loss: Loss) -> float:
         """Add the loss's gradient to the model's, and return the loss."""
+        self.model.allocate_gradients()
         total = torch.zeros((), device=self.model.device)
         for indices, logprobs in self._passes(sequences, self.train_budget):
             share = loss(indices, logprobs)
