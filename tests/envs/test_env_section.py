@@ -2,6 +2,7 @@ import pytest
 import yaml
 
 from coppice.config.env import check_envs
+from coppice.config.puzzle import PUZZLE
 
 
 def test_math_needs_no_block_and_unused_blocks_are_ignored():
@@ -26,9 +27,15 @@ def test_a_saved_block_reads_back_the_same():
         ({"mine": "a.py:f"}, "mine", "env.mine", "block of keys"),
         ({"mine": {"reward": "a.py:f"}}, "math", "env.mine", "Set env_name: mine"),
         ({"reward": "a.py:f"}, "math", "env.reward", "env.mine.reward"),
-        ({"reward_model": {"model_name": "m"}}, "reward_model", "env.reward_model", "not available"),
+        ({"mine": {"tools": "a.py:f"}}, "mine", "env.mine.reward", "is missing"),
+        ({"mine": {"tools": "a.py:f"}}, "math", "env.mine", "Set env_name: mine"),
+        ({"code": {"tools": "a.py:f"}}, "code", "env.code.tools", "Remove one"),
+        ({"math": {"options": {"a": 1}}}, "math", "env.math.options", "Set env_class"),
+        ({"math": {"terminate_on_evaluation": True}}, "math", "env.math.terminate_on_evaluation", "env.code"),
+        ({"mine": {"env_class": "a.py:A", "level": 2}}, "mine", "env.mine.level", "under options"),
+        ({PUZZLE: {"cfg": {"max_move": 2}}}, PUZZLE, f"env.{PUZZLE}.cfg.max_move", "Did you mean max_moves?"),
         ({"clevr": {"reward_functions": []}}, "clevr", "env.clevr", "vision"),
-        ({"sliding_puzzle_game": {"cfg": {}}}, "math", "env.sliding_puzzle_game", "not available"),
+        ({PUZZLE: {"cfg": {}}}, "math", f"env.{PUZZLE}", "Remove data.train"),
         ({"should_use_nemo_gym": True}, "math", "env.should_use_nemo_gym", "not available"),
     ],
 )

@@ -93,7 +93,7 @@ from coppice.types import Prompt
 print("started", flush=True)
 with Environments({{"e": EnvConfig(reward="{rewards}:run", timeout_seconds=3)}}) as envs:
     reply = {{"role": "assistant", "content": "print(os.getpid(), flush=True) or 9**9**9"}}
-    envs.submit(Prompt("sums", 0, [], [], None, {{}}, "e"), [reply]).result()
+    envs.open(Prompt("sums", 0, [], [], None, {{}}, "e"), 0).finish([reply]).result()
 """)
     with subprocess.Popen([sys.executable, script], stdout=subprocess.PIPE, text=True) as run:
         assert run.stdout.readline() == "started\n"

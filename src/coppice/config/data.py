@@ -9,6 +9,7 @@ import yaml
 from pydantic import BaseModel, ConfigDict, Field, TypeAdapter, field_validator, model_serializer
 
 from coppice.config.datasets import DATASETS, UNAVAILABLE, USER_CLASS, DatasetSpec
+from coppice.config.puzzle import PUZZLE
 from coppice.errors import Problem
 
 Role = Literal["train", "validation"]
@@ -29,7 +30,7 @@ _UNAVAILABLE_KEYS = {
     **dict.fromkeys(("characters_per_sample", "data_files", "text_key"), "the arrow_text dataset"),
     **dict.fromkeys(("problem_key", "solution_key"), "evaluation recipes"),
 }
-_NO_EFFECT = ("num_workers", "add_generation_prompt", "add_system_prompt")
+_NO_EFFECT = ("num_workers", "add_generation_prompt")
 _LOADER_KEYS = ("num_prompts_per_dataloader", "custom_dataloader")
 _TRAIN_ONLY = ("dataset_name", "data_path", "split", "split_validation_size", "seed", "max_samples", "repeat")
 _CLASS_PATH = re.compile(r".+\.py:\w+|[A-Za-z_]\w*([.:][A-Za-z_]\w*)+")
@@ -132,7 +133,9 @@ class DataConfig(BaseModel):
         None, description="False: where the template ends a reply with no stop token, add none. Not in RL."
     )
     add_generation_prompt: bool | None = Field(None, description="Ignored: a reply always follows it.")
-    add_system_prompt: bool | None = Field(None, description="Ignored: only the sliding puzzle reads it.")
+    add_system_prompt: bool | None = Field(
+        None, description="The sliding puzzle passes it to the chat template."
+    )
 
     @field_validator("train", "validation", mode="wrap")
     @classmethod
@@ -220,6 +223,7 @@ def check_data(data: DataConfig, inherited: set[str], supervised: bool) -> tuple
     problems = list(_stray_keys(data))
     unread: tuple[str, ...] = _NO_EFFECT if data.use_multiple_dataloader else (*_NO_EFFECT, *_LOADER_KEYS)
     unread += () if supervised else ("add_bos", "add_eos")
+    unread += () if PUZZLE in data.env_names else ("add_system_prompt",)
     ignored = [f"data.{key}" for key in unread if getattr(data, key) is not None]
     if data.val_data_paths and data.validation:
         ignored.append("data.validation")

@@ -1,30 +1,48 @@
 """The `env` section of a recipe: how each dataset's replies are scored."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from difflib import get_close_matches
+from math import ceil
 from typing import Any, Literal
 
-from pydantic import BaseModel, ConfigDict, Field, ValidationError, field_serializer, field_validator
+from pydantic import (
+    BaseModel,
+    ConfigDict,
+    Field,
+    ValidationError,
+    field_serializer,
+    field_validator,
+    model_validator,
+)
 
 from coppice.config.policy import PolicyConfig, TokenizerConfig
+from coppice.config.puzzle import PUZZLE, PUZZLE_DATASET, PUZZLE_ROWS, BoardConfig, PuzzleConfig
+from coppice.config.tree import KeyPath, Tree, get, merged
 from coppice.errors import Problem
 
 FROM_PYTHON = "<python>"  # stands in the recipe for a reward that was passed as an object
 
-_BUILT_IN = ("math", "math_default")
-_UNAVAILABLE = (
-    "code",
-    "code_jaccard",
-    "math_multi_reward",
-    "nemo_gym",
-    "sliding_puzzle_game",
-    "vlm",
-)
-_REWARD_MODEL = "Skywork/Skywork-Reward-V2-Qwen3-0.6B"
+CODE = "code"
+
+_MATH = ("math", "math_default")
+_TAGGED = [f"coppice.envs.tagged:{part}" for part in ("correctness", "integer", "format")]
+# What a block of this name starts from.
+_BUILT_IN: dict[str, Tree] = {
+    **{name: {} for name in _MATH},
+    "math_multi_reward": {"reward": _TAGGED},
+    "code_jaccard": {"reward": "coppice.envs.literal:jaccard"},
+    "reward_model": {"model_name": "Skywork/Skywork-Reward-V2-Qwen3-0.6B"},
+    CODE: {"env_class": CODE},
+    PUZZLE: {"env_class": PUZZLE, "cfg": {}},
+}
+_UNAVAILABLE = ("nemo_gym", "vlm")
+_WAITING_WORKERS = 256  # tools and classes mostly wait, and a thread that waits costs little
+_PUZZLE_PASSES = 256  # whatever the length of most runs, so that a run can be resumed with more steps
 # Keys of NeMo RL's reward-model block that change no score.
-_REWARD_MODEL_IGNORED = """dtensor_cfg dynamic_batching max_grad_norm max_model_len offload_optimizer_for_logprob
-    processor reward_model_cfg sequence_packing"""
+_REWARD_MODEL_IGNORED = """dtensor_cfg dynamic_batching max_grad_norm max_model_len
+    offload_optimizer_for_logprob processor reward_model_cfg sequence_packing"""
 _GRADER_KEYS = ("verifier_type", "math_verify_impl")
+_OPTIONS = "The keys of a class of your own go under options."
 _REMEDY = "Use env_name: math, or a reward of your own."
 
 
@@ -53,8 +71,20 @@ class EnvConfig(BaseModel):
     reward: list[WeightedReward] | None = Field(None, min_length=1)
     verifier_type: Literal["math", "english_multichoice", "multilingual_multichoice"] = "math"
     math_verify_impl: Literal["hf_math_verify", "dapo_math_verify"] = "hf_math_verify"
-    num_workers: int = Field(8, ge=1)  # the most replies that are scored at once
+    num_workers: int = Field(8, ge=1)  # the most calls in flight at once
     timeout_seconds: float | None = Field(None, gt=0, allow_inf_nan=False)
+
+    tools: list[str] | None = Field(None, description="Functions that the model may call, as `file.py:name`.")
+    env_class: str | None = Field(
+        None, min_length=1, description="A class that answers each reply, as `file.py:Name`."
+    )
+    options: dict[str, Any] | None = Field(None, description="Passed to that class's constructor.")
+    terminate_on_evaluation: bool | None = Field(
+        None, description="`code`: end the episode once code ends in an expression, and raises nothing."
+    )
+    cfg: PuzzleConfig | None = Field(
+        None, description="`sliding_puzzle_game`: the boards and the move limit."
+    )
 
     model_name: str | None = Field(None, min_length=1, description="A reward model: a hub id or a folder.")
     tokenizer: TokenizerConfig | None = Field(None, description="That model's, as in `policy.tokenizer`.")
@@ -64,6 +94,17 @@ class EnvConfig(BaseModel):
     checkpoint_path: str | None = Field(
         None, description="A step of `coppice run rm`, in place of that model."
     )
+
+    @model_validator(mode="before")
+    @classmethod
+    def _room_to_wait(cls, raw: Any) -> Any:
+        waits = isinstance(raw, dict) and (raw.get("tools") or raw.get("env_class") not in (None, CODE))
+        return {"num_workers": _WAITING_WORKERS} | raw if waits else raw
+
+    @field_validator("tools", mode="before")
+    @classmethod
+    def _one_or_many(cls, tools: Any) -> Any:
+        return [tools] if isinstance(tools, str) else tools
 
     @field_validator("reward", mode="before")
     @classmethod
@@ -90,12 +131,33 @@ class EnvConfig(BaseModel):
     @property
     def reads_answers(self) -> bool:
         """Whether a built-in grader is among the rewards: only those say which answer they read."""
-        return any(x.function == "math" for x in self.reward) if self.reward else not self.reward_model
+        if self.reward:
+            return any(x.function in ("math", _TAGGED[0]) for x in self.reward)
+        return not (self.reward_model or self.env_class)
+
+    @property
+    def interactive(self) -> bool:
+        """Whether something answers the model's replies."""
+        return bool(self.tools or self.env_class)
+
+    @property
+    def needs_turns(self) -> bool:
+        """Whether a single turn would be useless."""
+        return bool(self.tools) or (self.env_class in (CODE, PUZZLE) and not self.terminate_on_evaluation)
 
     @property
     def deadline(self) -> float:
-        """Seconds allowed for one reply. A user's function may call a service, so it gets longer."""
-        return self.timeout_seconds or (60.0 if self.reward else 10.0)
+        """Seconds allowed for one call. A user's function may call a service, so it gets longer."""
+        return self.timeout_seconds or (60.0 if self.reward or self.interactive else 10.0)
+
+
+_KEYS: dict[str, type[BaseModel]] = {
+    "": EnvConfig,
+    "cfg": PuzzleConfig,
+    "game_config": BoardConfig,
+    "resources": Resources,
+    "tokenizer": TokenizerConfig,
+}
 
 
 def check_envs(
@@ -109,18 +171,20 @@ def check_envs(
         if refusal := _refusal(name, raw_env):
             problems.append(Problem(f"env.{name}", refusal))
             continue
-        raw = ({"model_name": _REWARD_MODEL} if name == "reward_model" else {}) | _block(name, raw_env)
+        raw = _BUILT_IN.get(name, {}) | _block(name, raw_env)
         idle = raw.keys() & _REWARD_MODEL_IGNORED.split() if raw.get("model_name") else set()
         ignored += [f"env.{name}.{key}" for key in idle]
         try:
             blocks[name] = block = EnvConfig.model_validate({k: v for k, v in raw.items() if k not in idle})
         except ValidationError as error:
-            problems += [_problem(f"env.{name}", detail) for detail in error.errors()]
+            has_class = raw.get("env_class") not in (None, CODE, PUZZLE)
+            problems += [_problem(f"env.{name}", detail, has_class) for detail in error.errors()]
             continue
-        if block.reward or block.reward_model:
+        problems += _mismatches(f"env.{name}", block)
+        if block.reward or block.reward_model or block.env_class:
             changed = block.model_dump(exclude_defaults=True)
             ignored += [f"env.{name}.{key}" for key in _GRADER_KEYS if key in changed]
-        elif name not in _BUILT_IN:
+        elif name not in _MATH:
             message = f"is missing. Set it to file.py:function, or use env_name: math in place of {name}."
             problems.append(Problem(f"env.{name}.reward", message))
 
@@ -128,20 +192,82 @@ def check_envs(
     for name, raw in raw_env.items():
         if name in names or raw is None:
             continue
-        if name == "sliding_puzzle_game" or (name == "should_use_nemo_gym" and raw):
+        if name == "should_use_nemo_gym" and raw:
             problems.append(Problem(f"env.{name}", f"this environment is not available. {_REMEDY}"))
+        elif name == PUZZLE:
+            message = (
+                "makes its own puzzles, but this recipe names other data. Remove data.train, or this block."
+            )
+            problems.append(Problem(f"env.{name}", message))
         elif name == "reward" and not isinstance(raw, Mapping):
             message = "belongs inside a named block: write env.mine.reward, and set env_name: mine in data."
             problems.append(Problem("env.reward", message))
-        elif uses_default and isinstance(raw, Mapping) and raw.get("reward"):
+        elif (
+            uses_default and isinstance(raw, Mapping) and any(map(raw.get, ("reward", "tools", "env_class")))
+        ):
             message = (
-                "no dataset uses this reward, so replies would be graded by the math environment. "
+                "no dataset uses this block, so replies would be graded by the math environment. "
                 f"Set env_name: {name} in the dataset's entry, or remove this block."
             )
             problems.append(Problem(f"env.{name}", message))
         else:
             ignored.append(f"env.{name}")
     return blocks, problems, ignored
+
+
+def with_puzzle_data(written: Tree, own: set[KeyPath]) -> Tree:
+    """With a puzzle block, generated puzzles take the place of the data that the recipe inherits."""
+    block, data = get(written, ("env", PUZZLE)), written.get("data") or {}
+    loop = next((name for name in ("ppo", "distillation") if written.get(name) is not None), "grpo")
+    if not (isinstance(block, dict) and isinstance(data, dict) and loop in written):
+        return written
+    if get(data, ("train", "dataset_name")) != PUZZLE_DATASET:
+        sections = ("train", "validation", "default")
+        data = {k: v for k, v in data.items() if k not in sections} | {
+            name: _own_part(data[name], ("data", name), own)
+            for name in sections
+            if name in data and any(path[:2] == ("data", name) for path in own)
+        }
+        if _names_other_data(data.get("train")):
+            return written
+    sizes = [get(written, (loop, key)) for key in ("max_num_steps", "num_prompts_per_step")]
+    steps, prompts = (size if isinstance(size, int) else 0 for size in sizes)
+    passes = min(10_000, max(_PUZZLE_PASSES, ceil(steps * (prompts or 32) / PUZZLE_ROWS["train"])))
+    cfg = merged(PuzzleConfig().model_dump(), block.get("cfg") or {})
+    data = dict(data)
+    for role, usual in (("train", {"repeat": passes}), ("validation", {"split": "validation"})):
+        entry = data.get(role, {})
+        if (entry is not None or role == "train") and not _names_other_data(entry):
+            usual |= {"name": "sliding_puzzle", "env_name": PUZZLE, "seed": f"${{{loop}.seed}}"}
+            data[role] = merged(usual | (entry or {}), {"dataset_name": PUZZLE_DATASET, "cfg": cfg})
+    tree = merged({}, written | {"data": data})
+    if (flag := data.get("add_system_prompt")) is not None:  # NeMo RL hands it to the chat template
+        tree = merged(tree, {"policy": {"tokenizer": {"chat_template_kwargs": {"add_system_prompt": flag}}}})
+    return tree
+
+
+def _own_part(section: Any, path: KeyPath, own: set[KeyPath]) -> Any:
+    if not isinstance(section, dict):
+        return section
+    return {key: value for key, value in section.items() if (*path, key) in own}
+
+
+def _names_other_data(entry: Any) -> bool:
+    if not isinstance(entry, dict):
+        return entry is not None
+    return bool(entry.get("data_path")) or entry.get("dataset_name") not in (None, PUZZLE_DATASET)
+
+
+def _mismatches(key: str, block: EnvConfig) -> Iterator[Problem]:
+    if block.tools and block.env_class:
+        yield Problem(
+            f"{key}.tools", "cannot be combined with a class or a built-in game. Remove one of them."
+        )
+    if block.options and block.env_class in (None, CODE, PUZZLE):
+        yield Problem(f"{key}.options", "are for a class of your own. Set env_class, or remove them.")
+    for option, owner in (("terminate_on_evaluation", CODE), ("cfg", PUZZLE)):
+        if getattr(block, option) is not None and block.env_class != owner:
+            yield Problem(f"{key}.{option}", f"is a key of env.{owner}. {_OPTIONS}")
 
 
 def _block(name: str, raw_env: Mapping[str, Any]) -> Any:
@@ -157,7 +283,7 @@ def _refusal(name: str, raw_env: Mapping[str, Any]) -> str | None:
         return f"reward_functions selects the vision environment, which is not available. {_REMEDY}"
     if name in _UNAVAILABLE and not raw.get("reward"):
         return f"the {name} environment is not available. {_REMEDY}"
-    if not raw and name not in (*_BUILT_IN, "reward_model"):
+    if not raw and name not in _BUILT_IN:
         return (
             f"a dataset has env_name: {name}, which is not built in and has no block."
             f"{_suggestion(name, {*_BUILT_IN, *map(str, raw_env)} - {name})} "
@@ -166,13 +292,15 @@ def _refusal(name: str, raw_env: Mapping[str, Any]) -> str | None:
     return None
 
 
-def _problem(prefix: str, detail: Mapping[str, Any]) -> Problem:
+def _problem(prefix: str, detail: Mapping[str, Any], has_class: bool) -> Problem:
     path = detail["loc"]
     key = prefix + "".join(f"[{part}]" if isinstance(part, int) else f".{part}" for part in path)
     if detail["type"] == "extra_forbidden":
-        known = (EnvConfig if len(path) == 1 else WeightedReward).model_fields
+        known = _KEYS.get(path[-2] if path[1:] else "", WeightedReward).model_fields
         hint = _suggestion(str(path[-1]), known) or f" The keys here are {', '.join(known)}."
-        return Problem(key, f"unknown key.{hint}")
+        return Problem(key, f"unknown key.{hint}" + f" {_OPTIONS}" * (has_class and not path[1:]))
+    if detail["type"] == "model_type" and path[0] != "reward":
+        return Problem(key, "should be a block of keys.")
     if detail["type"] == "model_type":
         return Problem(key, "should be file.py:function, or {function: file.py:function, weight: 0.5}.")
     return Problem(key, f"{detail['msg']}.")

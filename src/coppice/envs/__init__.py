@@ -1,5 +1,8 @@
-"""Environments: what scores a reply."""
+"""Environments: what answers a reply, and what scores it."""
 
-from coppice.envs.environments import Env, Environments
+from coppice.envs.batched import EnvironmentReturn
+from coppice.envs.environments import Environments
+from coppice.envs.interface import Env, Step
+from coppice.envs.session import Session
 
-__all__ = ["Env", "Environments"]
+__all__ = ["Env", "EnvironmentReturn", "Environments", "Session", "Step"]

@@ -5,6 +5,7 @@ import re
 from coppice.types import Message
 
 _FINAL_LINE = re.compile(r"(?:.*####|A:|Answer:)\s*(\S.*)")
+_THOUGHT = re.compile(r"\A(?:(?!<think>).)*?</think>|<think>.*?(?:</think>|\Z)", re.DOTALL)
 _SHORTEST_PROMPT = 3  # words; a shorter prompt may turn up in an honest reply
 _SHORTEST_EXCERPT = 10
 
@@ -13,6 +14,17 @@ def final_answer(text: str) -> str:
     """The end of a worked solution whose last line is like `#### 72` or `A: 72`; otherwise all the text."""
     marked = _FINAL_LINE.fullmatch(text.strip().rpartition("\n")[2])
     return marked[1] if marked else text.strip()
+
+
+def without_thoughts(text: str) -> str:
+    """With spaces in place of think blocks, even one that the prompt opened or that is never closed."""
+    return _THOUGHT.sub(lambda thought: " " * len(thought[0]), text)
+
+
+def sole_tag(text: str, tag: str) -> str | None:
+    """What the one pair of these tags holds. Several are a way of hedging, and count as none."""
+    found = re.search(f"<{tag}>(.*)</{tag}>", text, re.DOTALL)
+    return found[1].strip() if found and text.count(f"{tag}>") == 2 else None
 
 
 def without_echo(response: str, messages: list[Message]) -> str:

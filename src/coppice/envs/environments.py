@@ -1,76 +1,32 @@
-"""A run's environments, scoring in the background while the generator works."""
+"""A run's environments, working in the background while the generator does."""
 
 import asyncio
-from collections.abc import Mapping
-from concurrent.futures import Future
-from contextlib import ExitStack
-from dataclasses import dataclass
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack, contextmanager, suppress
 from types import MappingProxyType
-from typing import Any, Protocol, Self
+from typing import TYPE_CHECKING, Any, Self
 
-from coppice.config.env import EnvConfig
+from coppice.config.env import CODE, EnvConfig
 from coppice.envs.background import BackgroundLoop
-from coppice.envs.outcome import Fault, Outcome
+from coppice.envs.classes import load_class
+from coppice.envs.code import CodeHost
+from coppice.envs.interface import Host
 from coppice.envs.processes import ProcessCaller
 from coppice.envs.rewards import Reward, load_rewards
+from coppice.envs.session import Caller, Running, Session, warn_unclosed
 from coppice.envs.threads import ThreadCaller
+from coppice.envs.tools import Toolbox
 from coppice.errors import InputError, Problem
-from coppice.types import Feedback, Message, Prompt
+from coppice.types import Prompt
 
+if TYPE_CHECKING:  # workers import this package, and must start quickly
+    from coppice.data.chat import Chat
 
-class Env(Protocol):
-    """One episode's counterpart."""
-
-    async def step(self, messages: list[Message]) -> Feedback:
-        """Judge the conversation so far, which ends with the policy's reply."""
-
-
-class Caller(Protocol):
-    """Somewhere to run reward functions under a deadline."""
-
-    async def call(self, reward: Reward, arguments: Mapping[str, Any]) -> Outcome: ...
-
-
-@dataclass(frozen=True)
-class RewardEnv:
-    """An episode of one turn, worth the weighted sum of some functions."""
-
-    prompt: Prompt
-    rewards: list[tuple[Reward, Caller]]
-
-    async def step(self, messages: list[Message]) -> Feedback:
-        offered = {
-            "response": messages[-1]["content"],
-            "messages": messages,
-            "answer": self.prompt.answer,
-            "row": dict(self.prompt.columns),
-        }
-        outcomes = await asyncio.gather(*(_call(*pair, offered) for pair in self.rewards))
-        total, parts, extracted, failures = 0.0, {}, None, []
-        for (reward, _), outcome in zip(self.rewards, outcomes, strict=True):
-            if isinstance(outcome, Fault):
-                where = f"row {self.prompt.row} of {self.prompt.dataset}"
-                failures.append(f"reward {reward.name}, {where}: {outcome.explain(messages)}")
-            else:
-                total += reward.weight * outcome.value
-                parts[reward.name] = outcome.value
-                extracted = extracted or outcome.extracted
-        return Feedback(None if failures else total, parts, extracted, "; ".join(failures) or None)
-
-
-async def _call(reward: Reward, caller: Caller, offered: Mapping[str, Any]) -> Outcome:
-    if reward.needs_answer and offered["answer"] is None:
-        return Fault("needs a gold answer, and the row has none; set the dataset's output_key")
-    try:
-        return await caller.call(
-            reward, {key: offered[key] for key in reward.asks if offered[key] is not None}
-        )
-    except Exception as error:  # such as a row that cannot be copied, or no room for another process
-        return Fault(f"could not be called: {type(error).__name__}", str(error))
+_CLOSING_SECONDS = 10.0  # for the episodes that are still open when a run ends, and again for their hosts
 
 
 class Environments:
-    """Every environment of a run, by name. Making one checks the rewards; entering it starts the workers.
+    """Every environment of a run, by name. Making one checks the blocks; entering it starts the workers.
 
     `rewards` holds the functions passed from Python, for the blocks whose reward is `FROM_PYTHON`.
     """
@@ -80,50 +36,99 @@ class Environments:
     ) -> None:
         self._blocks = blocks
         self._rewards: dict[str, list[Reward]] = {}
-        self._running: dict[str, list[tuple[Reward, Caller]]] = {}
+        self._hosts: dict[str, Host] = {}
+        self._running: dict[str, Running] = {}
         self._exits = ExitStack()
         problems: list[Problem] = []
         for name, block in blocks.items():
-            try:
+            with _noting(problems):
                 self._rewards[name] = load_rewards(f"env.{name}.reward", block, rewards.get(name))
-            except InputError as error:
-                problems += error.problems
+            if block.interactive:
+                with _noting(problems):
+                    self._hosts[name] = _load_host(f"env.{name}", block)
         if problems:
             raise InputError(problems)
 
+    def use_chat(self, chat: "Chat") -> None:
+        """Learn how the model writes a call. Raises `InputError` if its template cannot use the tools."""
+        for host in self._hosts.values():
+            if isinstance(host, Toolbox):
+                host.use_chat(chat)
+
+    def tools(self, env_name: str) -> list[dict[str, Any]] | None:
+        """The schemas to give the chat template."""
+        host = self._hosts.get(env_name)
+        return host.schemas if isinstance(host, Toolbox) else None
+
     def needs_answer(self, env_name: str) -> bool:
         """Whether rows must have a gold answer to be scored."""
-        return any(reward.needs_answer for reward in self._rewards[env_name])
+        host = self._hosts.get(env_name)
+        return any(reward.needs_answer for reward in self._rewards[env_name]) or bool(
+            host and host.needs_answer
+        )
 
     def rewards(self, env_name: str) -> list[Reward]:
         return self._rewards[env_name]
 
-    def submit(self, prompt: Prompt, messages: list[Message]) -> Future[Feedback]:
-        """Score the reply that ends `messages`. Whatever goes wrong comes back as `Feedback.failure`."""
+    def describe(self, env_name: str) -> str:
+        """Text that changes with the block's code and options, by which a resumed run knows it."""
+        host = [self._hosts[env_name].source] if env_name in self._hosts else []
+        return " + ".join(host + [f"{x.weight:g} x {x.name} ({x.source})" for x in self._rewards[env_name]])
+
+    def open(self, prompt: Prompt, seed: int) -> Session:
+        """Begin an episode. The episodes of a group share a seed, so that they face the same task."""
         if not self._running:
-            raise RuntimeError("Environments.submit works only inside its `with` block")
-        env: Env = RewardEnv(prompt, self._running[prompt.env_name])
-        return self._loop.submit(env.step(list(messages)))
+            raise RuntimeError("Environments.open works only inside its `with` block")
+        return Session(self._running[prompt.env_name], prompt, seed)
 
     def __enter__(self) -> Self:
         with ExitStack() as exits:
             # User coroutines get a loop of their own, so that one that blocks cannot stop the deadlines.
             user_loop = exits.enter_context(BackgroundLoop("coppice-async-rewards"))
             pools = exits.enter_context(ExitStack())  # closed once nothing is left to call them
-            self._loop = exits.enter_context(BackgroundLoop("coppice-rewards"))
+            loop = exits.enter_context(BackgroundLoop("coppice-rewards"))
             exits.callback(self._running.clear)
+            exits.callback(lambda: loop.submit(self._close_games()).result())
             for name, rewards in self._rewards.items():
-                block = self._blocks[name]
+                block, host = self._blocks[name], self._hosts.get(name)
                 specs = [reward.function for reward in rewards if isinstance(reward.function, str)]
                 threads, processes = ThreadCaller(block, user_loop), ProcessCaller(block, specs)
                 if specs:
                     pools.callback(processes.close)
-                    self._loop.submit(processes.start()).result()
-                self._running[name] = [
+                    loop.submit(processes.start()).result()
+                callers: list[tuple[Reward, Caller]] = [
                     (reward, processes if isinstance(reward.function, str) else threads) for reward in rewards
                 ]
+                self._running[name] = Running(loop, callers, host)
+                if host and (fault := loop.submit(host.start(ThreadCaller(block, user_loop))).result()):
+                    message = f"its constructor {fault.explain([])}. Check it and env.{name}.options."
+                    raise InputError.at(f"env.{name}.env_class", message)
             self._exits = exits.pop_all()
         return self
 
     def __exit__(self, *_: object) -> None:
         self._exits.close()
+
+    async def _close_games(self) -> None:
+        async def close_host(name: str, host: Host) -> None:
+            warn_unclosed(name, await host.close())
+
+        sessions = (each.close() for block in self._running.values() for each in list(block.unclosed))
+        hosts = (close_host(name, block.host) for name, block in self._running.items() if block.host)
+        for closings in (sessions, hosts):
+            with suppress(TimeoutError):
+                await asyncio.wait_for(asyncio.gather(*closings, return_exceptions=True), _CLOSING_SECONDS)
+
+
+def _load_host(key: str, block: EnvConfig) -> Host:
+    if block.tools:
+        return Toolbox(f"{key}.tools", block.tools)
+    return CodeHost(key, block) if block.env_class == CODE else load_class(key, block)
+
+
+@contextmanager
+def _noting(problems: list[Problem]) -> Iterator[None]:
+    try:
+        yield
+    except InputError as error:
+        problems += error.problems

@@ -57,6 +57,16 @@ def last_number(response: str, answer: str) -> Outcome:
     return Score(float(numbers[-1:] == [answer.strip()]), numbers[-1] if numbers else None)
 
 
+def jaccard(response: str, answer: str) -> Outcome:
+    """The share of words that the two have in common, times the ratio of their lengths."""
+    given, gold = response.strip(), answer.strip()
+    if not gold:
+        return Fault("has an empty gold answer")
+    ours, theirs = set(given.lower().split()), set(gold.lower().split())
+    shorter, longer = sorted((len(given), len(gold)))
+    return Score(len(ours & theirs) / len(ours | theirs) * shorter / longer)
+
+
 def grade_answer_line(response: str, answer: str, messages: list[Message]) -> Outcome:
     """DAPO's rule: the last `Answer:` line near the end, normalised as in Minerva, equals the gold answer."""
     gold = _normalise(final_answer(answer))

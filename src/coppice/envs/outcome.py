@@ -40,7 +40,9 @@ class Fault:
     def explain(self, messages: list[Message]) -> str:
         """The reason, in words that are safe to log: conversations may be private."""
         detail = self.detail[:_DETAIL_LENGTH]
-        if not detail or any(_quotes(detail, str(message["content"]).strip()) for message in messages):
+        if not detail or any(
+            _quotes(detail, str(message.get("content") or "").strip()) for message in messages
+        ):
             return self.summary
         return f"{self.summary} ({detail})"
 

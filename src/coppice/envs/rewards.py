@@ -42,7 +42,7 @@ def load_rewards(key: str, block: EnvConfig, passed: Any) -> list[Reward]:
     entries: Any = [part.model_dump() for part in block.reward] if block.reward else "math"
     if passed is not None:
         entries = passed
-    elif block.reward_model and not block.reward:
+    elif (block.reward_model or block.env_class) and not block.reward:
         return []
     if not isinstance(entries, list | tuple) or _is_weighted_pair(entries):
         entries = [entries]
@@ -98,7 +98,8 @@ def _load(key: str, entry: Any, block: EnvConfig) -> Reward:
         kind = "class" if inspect.isclass(function) else type(function).__name__
         raise InputError.at(key, f"should be a function that scores one reply, not a {kind}.")
     name = name or (given.rpartition(":")[2] if named else _name_of(function))
-    asks, needs_answer = _parameters(key, name, function)
+    remedy = f"A reward function scores one reply, and asks by name for any of: {', '.join(_ARGUMENTS)}."
+    asks, needs_answer = asked_for(key, name, function, _ARGUMENTS, remedy)
     in_worker = named and not is_async(function) and not given.startswith("__main__")
     return Reward(name, weight, given if in_worker else function, asks, needs_answer, code_hash(function))
 
@@ -109,20 +110,21 @@ def _name_of(function: Any) -> str:
     return "reward" if name == "<lambda>" else name
 
 
-def _parameters(key: str, name: str, function: Callable[..., Any]) -> tuple[tuple[str, ...], bool]:
-    """The arguments that `function` asks for, and whether it cannot do without `answer`."""
-    remedy = f"A reward function scores one reply, and asks by name for any of: {', '.join(_ARGUMENTS)}."
+def asked_for(
+    key: str, name: str, function: Callable[..., Any], offered: tuple[str, ...], remedy: str
+) -> tuple[tuple[str, ...], bool]:
+    """Those of `offered` that `function` asks for, and whether it cannot do without `answer`."""
     try:
         parameters = inspect.signature(function).parameters.values()
     except (TypeError, ValueError):
         raise InputError.at(key, f"{name} has no named parameters. {remedy}") from None
     by_name = {p.name for p in parameters if p.kind in (p.POSITIONAL_OR_KEYWORD, p.KEYWORD_ONLY)}
-    asks = tuple(argument for argument in _ARGUMENTS if argument in by_name)
+    asks = tuple(argument for argument in offered if argument in by_name)
     required = [
         p.name for p in parameters if p.default is p.empty and p.kind not in (p.VAR_KEYWORD, p.VAR_POSITIONAL)
     ]
     if unknown := [parameter for parameter in required if parameter not in asks]:
         raise InputError.at(key, f"{name} takes {', '.join(unknown)}, which cannot be passed to it. {remedy}")
     if any(p.kind is p.VAR_KEYWORD for p in parameters):
-        asks = _ARGUMENTS
+        asks = offered
     return asks, "answer" in required

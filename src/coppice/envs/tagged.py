@@ -1,0 +1,28 @@
+"""The three parts of `math_multi_reward`, for replies with a think block and then an answer block."""
+
+import re
+
+from coppice.envs.answers import sole_tag, without_thoughts
+from coppice.envs.outcome import Fault, Outcome, Score
+
+_FORMAT = re.compile(r"<think>.*</think>\n<answer>.*</answer>", re.DOTALL)
+
+
+def correctness(response: str, answer: str) -> Outcome:
+    if not answer.strip():
+        return Fault("has an empty gold answer")
+    given = _given(response)
+    return Score(float(given == answer.strip()), given)
+
+
+def integer(response: str) -> bool:
+    return bool(re.fullmatch("[0-9]+", _given(response) or ""))
+
+
+def format(response: str) -> bool:
+    one_thought = sole_tag(response, "think") is not None
+    return bool(one_thought and _given(response) and _FORMAT.fullmatch(response.strip()))
+
+
+def _given(response: str) -> str | None:
+    return sole_tag(without_thoughts(response), "answer")

@@ -1,0 +1,110 @@
+"""Plain functions that the model calls through its own chat template."""
+
+import asyncio
+import inspect
+import json
+from collections.abc import Callable
+from copy import deepcopy
+from functools import partial
+from typing import TYPE_CHECKING, Any
+
+from pydantic import ConfigDict, ValidationError, validate_call
+
+from coppice.config.code import code_hash
+from coppice.config.imports import import_object
+from coppice.envs.calls import Call, exchange, learn_syntax
+from coppice.envs.interface import Game, Host, Step
+from coppice.envs.outcome import Fault
+from coppice.errors import InputError, Problem
+from coppice.types import Message, Prompt
+
+if TYPE_CHECKING:
+    from coppice.data.chat import Chat
+
+
+class Toolbox(Host, Game):
+    """Tools keep nothing for an episode, so this one object plays them all."""
+
+    def __init__(self, key: str, specs: list[str]) -> None:
+        self._key = key
+        self._functions: dict[str, Callable[..., Any]] = {}
+        self.schemas: list[dict[str, Any]] = []
+        problems: list[Problem] = []
+        for index, spec in enumerate(specs):
+            try:
+                self._add(f"{key}[{index}]", spec)
+            except InputError as error:
+                problems += error.problems
+        if problems:
+            raise InputError(problems)
+        self.source = " + ".join(f"tool {name} ({code_hash(each)})" for name, each in self._functions.items())
+
+    def _add(self, key: str, spec: str) -> None:
+        from transformers.utils import get_json_schema
+
+        function = import_object(spec, key)
+        if not inspect.isroutine(function):
+            raise InputError.at(key, "should be a function. For state that lasts an episode, use env_class.")
+        name = function.__name__
+        if name in self._functions:
+            raise InputError.at(key, f"another tool is also called {name}. Rename one of them.")
+        try:
+            self.schemas.append(get_json_schema(function))
+            self._functions[name] = validate_call(config=ConfigDict(arbitrary_types_allowed=True))(function)
+        except Exception as error:
+            remedy = "Give each parameter a type hint, and a line under Args: in the docstring."
+            raise InputError.at(key, f"{name} cannot be described to the model ({error}). {remedy}") from None
+
+    def use_chat(self, chat: "Chat") -> None:
+        self._syntax = learn_syntax(chat, self.schemas, self._key)
+
+    def open(self, prompt: Prompt, seed: int) -> Game:
+        return self
+
+    async def step(self, messages: list[Message], text: str) -> Step | Fault:
+        content, calls = self._syntax.parse(messages[-1]["content"], text)
+        if not calls:
+            return Step()
+        results = await asyncio.gather(*map(self._result, calls))
+        reply, *observation = exchange(content, calls, results, len(messages), self._syntax.encoded)
+        return Step(observation, reply=reply)
+
+    async def _result(self, call: Call) -> str:
+        if not call.readable:
+            return "Error: the call could not be read. Give the tool's name, and its arguments as JSON."
+        if call.name not in self._functions:
+            return f"Error: there is no tool {call.name}. The tools are {', '.join(self._functions)}."
+        function, arguments = self._functions[call.name], deepcopy(call.arguments)
+        result = await self.caller.run(partial(_attempt, function, arguments), _as_text)
+        # The model reads this, so it holds no file name or setting that would change with the recipe.
+        return f"Error: {call.name} did not answer in time." if isinstance(result, Fault) else result
+
+
+def _attempt(function: Callable[..., Any], arguments: dict[str, Any]) -> Any:
+    async def awaited(pending: Any) -> Any:
+        try:
+            return await pending
+        except (Exception, SystemExit) as error:
+            return _complaint(error)
+
+    try:
+        returned = function(**arguments)
+    except (Exception, SystemExit) as error:
+        return _complaint(error)
+    return awaited(returned) if inspect.isawaitable(returned) else returned
+
+
+def _complaint(error: BaseException) -> str:
+    if isinstance(error, ValidationError):
+        faults = (f"{'.'.join(map(str, each['loc']))}: {each['msg']}" for each in error.errors())
+        return f"Error: bad arguments. {'; '.join(faults)}"
+    return f"Error: {type(error).__name__}: {error}"
+
+
+def _as_text(returned: Any) -> str:
+    if isinstance(returned, str):
+        return returned
+    try:
+        return json.dumps(returned, ensure_ascii=False, default=str)
+    except (TypeError, ValueError):
+        return _attempt(lambda: str(returned), {})
