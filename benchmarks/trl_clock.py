@@ -6,7 +6,8 @@ from transformers import TrainerCallback
 
 
 class StepClock(TrainerCallback):
-    seconds = 0.0
+    def __init__(self):
+        self.seconds = []
 
     def on_train_begin(self, *args, model, optimizer, **kwargs):
         # Coppice makes Adam's state at set-up. Do the same here, so that step 1 is like any other.
@@ -17,7 +18,7 @@ class StepClock(TrainerCallback):
         model.zero_grad()
 
     def on_step_begin(self, *args, **kwargs):
-        self.seconds -= time.perf_counter()
+        self.seconds.append(-time.perf_counter())
 
     def on_step_end(self, *args, **kwargs):
-        self.seconds += time.perf_counter()
+        self.seconds[-1] += time.perf_counter()

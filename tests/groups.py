@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from coppice.types import Episode, Feedback, Group, Prompt, Sample, StopReason
+from coppice.types import Episode, Feedback, Group, Prompt, Sample, StopReason, Targets
 
 QUESTION = {"role": "user", "content": "What is 6 x 7?"}
 
@@ -13,7 +13,8 @@ def episode(
     if not isinstance(reward, Feedback):
         reward = Feedback(reward, failure="no verdict in 5 s" if reward is None else None)
     sample = Sample([7] * length, [-1.0] * length, stop)
-    return Episode(sample, [QUESTION, {"role": "assistant", "content": text}], reward)
+    targets = Targets([1, 2, 3, *sample.tokens], range(3, 3 + length))
+    return Episode(sample, [QUESTION, {"role": "assistant", "content": text}], reward, targets, [length])
 
 
 def group(

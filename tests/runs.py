@@ -36,11 +36,11 @@ def write_rows(name, rows):
     return name
 
 
-def write_recipe(model, **sections):
+def write_recipe(model, algorithm="grpo", **sections):
     """In the working directory: a recipe of two epochs of three steps, its data and its rewards."""
     Path("rewards.py").write_text(REWARDS)
     recipe = {
-        "grpo": {"num_prompts_per_step": 2, "num_generations_per_prompt": 4, "max_num_epochs": 2},
+        algorithm: {"num_prompts_per_step": 2, "num_generations_per_prompt": 4, "max_num_epochs": 2},
         "policy": {
             "model_name": str(model),
             "generation": {"max_new_tokens": 6},

@@ -66,4 +66,4 @@ def run(job: Job, settings: Settings) -> Result:
         trainer = Timed(job.model, score, config, Dataset.from_list(rows), callbacks=[clock])
         trainer.remove_callback(PrinterCallback)
         trainer.train()
-    return Result(clock.seconds, **totals, peak_gb=peak_gb())
+    return Result(sum(clock.seconds), **totals, peak_gb=peak_gb())

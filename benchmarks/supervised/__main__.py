@@ -23,14 +23,17 @@ def options() -> argparse.Namespace:
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
     parser.add_argument("--methods", nargs="+", choices=METHODS, default=METHODS)
     parser.add_argument("--lengths", nargs="+", choices=LENGTHS, default=list(LENGTHS))
-    parser.add_argument("--steps", type=int, default=2)
+    parser.add_argument("--steps", type=int, default=1)
+    parser.add_argument(
+        "--trl-micro-batch", type=int, help="the winner of an earlier search, to skip this one"
+    )
     parser.add_argument("--short", action="store_true", help="for tuning: Coppice alone")
     return parser.parse_args()
 
 
 def best_settings(job: Job) -> tuple[Settings, Result]:
-    """On the first step: ever larger micro-batches for as long as they gain, then the method's own option."""
-    first, results = replace(job, rows=job.rows[: job.batch]), {}
+    """On one step: ever larger micro-batches for as long as they gain, then the method's own option."""
+    first, results = replace(job, rows=job.rows[: 2 * job.batch]), {}
 
     def best_after(settings: Settings) -> Settings:
         results[settings] = result = host.alone(with_trl.run, first, settings)
@@ -68,8 +71,9 @@ def main() -> None:
         print(f"{name}: {needed / 1e12:.2f} TFLOP needed, {share:.0%} of the matrix-product peak", flush=True)
         if chosen.short:
             continue
-        settings, theirs = best_settings(job)
-        if job.steps > 1:
+        given = chosen.trl_micro_batch
+        settings, theirs = (Settings(given), None) if given else best_settings(job)
+        if theirs is None or chosen.steps > 1:
             theirs = host.alone(with_trl.run, job, settings)
         report(f"{name}, TRL, {settings}", theirs)
         ratio, memory = theirs.seconds / ours.seconds, ours.peak_gb / theirs.peak_gb

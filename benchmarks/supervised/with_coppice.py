@@ -31,5 +31,6 @@ def run(job: Job, *overrides: str) -> Result:
                 *overrides,
             ],
         ).metrics
-    seconds = sum(step["timing/train/total_step_time"] for step in steps)
-    return Result(seconds, peak_gb(), [step["train/loss"] for step in steps])
+    reference = [step.get("timing/train/policy_and_reference_logprobs", 0) for step in steps]
+    seconds = [step["timing/train/total_step_time"] - own for step, own in zip(steps, reference, strict=True)]
+    return Result(seconds, sum(reference), peak_gb(), [step["train/loss"] for step in steps])

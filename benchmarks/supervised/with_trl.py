@@ -106,4 +106,4 @@ def run(job: Job, settings: Settings) -> Result:
         trainer = build(job, settings, folder, [clock := StepClock()])
         trainer.train()
     losses = [entry["loss"] for entry in trainer.state.log_history if "loss" in entry]
-    return Result(clock.seconds + trainer.reference_seconds, peak_gb(), losses)
+    return Result(clock.seconds, trainer.reference_seconds, peak_gb(), losses)

@@ -24,9 +24,16 @@ class Job:
 
 @dataclass(frozen=True)
 class Result:
-    seconds: float
+    step_seconds: list[float]
+    reference_seconds: float  # spent on all the steps' pairs at once
     peak_gb: float
     losses: list[float]
+
+    @property
+    def seconds(self) -> float:
+        """Without the first step, which also pays for touching new memory."""
+        steps = len(self.step_seconds)
+        return sum(self.step_seconds[1:]) + self.reference_seconds * (steps - 1) / steps
 
 
 def _sharegpt(turns: list[dict]) -> list[dict]:
@@ -64,7 +71,7 @@ def make_job(model: str, data: Path, method: str, length: str, steps: int) -> Jo
     rows = _pairs(data) if method in ("dpo", "rm") else _chats(data, length)
     batch //= 1 + (method in ("dpo", "rm"))
     fitting = [row for row in rows if max(len(ids) for ids, _ in sequences(tokenizer, method, row)) in span]
-    return Job(model, method, fitting[: steps * batch], batch)
+    return Job(model, method, fitting[:batch] + fitting[: steps * batch], batch)  # the first is to warm up
 
 
 def sequences(tokenizer, method: str, row: dict) -> list[tuple[list[int], list[bool]]]:
@@ -98,7 +105,7 @@ def needed_operations(job: Job) -> int:
     body = module.base_model.num_parameters(exclude_embeddings=True)
     head = module.get_output_embeddings().weight.numel() * (job.method != "rm")
     linear = attention = 0
-    for start in range(0, job.steps * job.batch, job.batch):
+    for start in range(job.batch, job.steps * job.batch, job.batch):
         before: list[int] = []
         rows = job.rows[start : start + job.batch]
         for ids, scored in sorted(each for row in rows for each in sequences(tokenizer, job.method, row)):

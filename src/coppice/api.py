@@ -53,12 +53,11 @@ def run(
         from coppice.algorithms import evaluation, loop, rl, supervised
 
         loops = {
-            "grpo": rl.Reinforcement,
             "sft": supervised.Supervised,
             "dpo": supervised.Dpo,
             "rm": supervised.RewardModelling,
         }
-        result = loop.train(loops[loaded.algorithm], setup, console, launched)
+        result = loop.train(loops.get(loaded.algorithm, rl.Reinforcement), setup, console, launched)
         if loaded.config.eval and result.complete:
             policy = loaded.config.policy.model_copy(update={"model_name": str(result.model_path)})
             trained = replace(loaded, config=loaded.config.model_copy(update={"policy": policy}))
@@ -117,7 +116,8 @@ def check(
         training, devices = loaded.algorithm != "eval", loaded.config.cluster.model_dump()
         idle = dict.fromkeys(devices, 0)
         sampling = idle if loaded.config.supervised else devices
-        resources = {"train": devices if training else idle, "generation": sampling, "reward_model": idle}
+        scoring = devices if loaded.config.reward_models else idle
+        resources = {"train": devices if training else idle, "generation": sampling, "reward_model": scoring}
         found |= {"ignored": loaded.ignored, "config": loaded.resolved, "resources": resources}
         if not config_only:
             from coppice.algorithms.inspection import inspect

@@ -22,7 +22,7 @@ app = typer.Typer(
 RecipeName = Annotated[
     str,
     typer.Argument(
-        metavar="RECIPE", help="A YAML file, or a bundled recipe: quickstart, grpo, sft, dpo, rm or eval."
+        metavar="RECIPE", help="A YAML file, or a bundled recipe: quickstart, eval, or an algorithm's."
     ),
 ]
 Overrides = Annotated[

@@ -56,6 +56,7 @@ class Sample:
     tokens: list[int]
     logprobs: list[float]
     stop_reason: StopReason
+    past: Any = field(default=None, compare=False)  # the generator's, for a request that goes on from here
 
 
 @dataclass(frozen=True)
@@ -81,13 +82,11 @@ class Turn:
 class Episode:
     """A scored conversation."""
 
-    sample: (
-        Sample  # its replies, joined. It was cut off if the last one was, or if an observation did not fit
-    )
+    sample: Sample  # its replies, joined. It was cut off if any was, or if an observation did not fit
     messages: list[Message]  # the prompt's messages, then the replies and observations
     feedback: Feedback
-    targets: Targets = Targets((), ())  # all that the model saw and wrote, and where it wrote
-    turns: Sequence[int] = ()  # the length of each reply
+    targets: Targets  # all that the model saw and wrote, and where it wrote
+    turns: Sequence[int]  # the length of each reply
     out_of_turns: bool = False
 
 

@@ -51,15 +51,14 @@ def scripted(monkeypatch):
     tokenizer = tiny_tokenizer()
 
     def scripted(reply):
-        def generate(_, requests):
-            for number, request in enumerate(requests):
-                for index in range(request.samples):
-                    text = reply(tokenizer.decode(request.prompt), index)
-                    yield (
-                        number,
-                        index,
-                        Sample(tokenizer.encode(text), [], "stop_token" if text else "length"),
-                    )
+        def generate(_, __, later):
+            for number, request in enumerate(later.take(wait=False)):
+                text = reply(tokenizer.decode(request.prompt), request.first)
+                yield (
+                    number,
+                    request.first,
+                    Sample(tokenizer.encode(text), [], "stop_token" if text else "length"),
+                )
 
         monkeypatch.setattr(Generator, "generate", generate)
 

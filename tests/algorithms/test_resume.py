@@ -74,7 +74,7 @@ def test_c1_stopped_after_each_step_in_turn_a_run_ends_with_the_same_bits(
 def test_ctrl_c_drops_a_step_that_has_changed_no_weight(mixed, monkeypatch, tiny_folder, family):
     mixed("custom")
     expected = finished(run(*ELSEWHERE, model=tiny_folder(family)))
-    signal_during(monkeypatch, rl, "update_policy", [4], signal.SIGINT)
+    signal_during(monkeypatch, rl.Update, "apply", [4], signal.SIGINT)
     with pytest.raises(coppice.Interrupted, match=r"Ctrl-C.*step_3"):
         run(model=tiny_folder(family))
     assert finished(run(model=tiny_folder(family))) == expected

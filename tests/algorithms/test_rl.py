@@ -1,6 +1,7 @@
 """Whole runs of tiny models."""
 
 import math
+import re
 from collections import Counter
 from statistics import fmean
 
@@ -9,8 +10,8 @@ import torch
 import yaml
 
 import coppice
-from coppice.config.metrics import METRICS, unknown_metric
-from coppice.generate import Generator
+from coppice.config.metrics import METRICS
+from coppice.rollout.collector import Collector
 from coppice.types import Targets
 from tests.runs import hashed, questions, rollouts, weights, write_rows
 from tests.tiny import load_stock, padded_logprobs, save_tiny_model
@@ -25,15 +26,14 @@ def ascii_share(response):
 @pytest.fixture
 def sampled(monkeypatch):
     """Each step's groups as (prompt, replies), in tokens."""
-    steps, generate = [], Generator.generate
+    steps, collect = [], Collector.collect
 
-    def recording(self, requests):
-        steps.append([(list(request.prompt), [None] * request.samples) for request in requests])
-        for number, index, sample in generate(self, requests):
-            steps[-1][number][1][index] = sample.tokens
-            yield number, index, sample
+    def recording(*arguments):
+        groups = collect(*arguments)
+        steps.append([(group.prompt.tokens, [x.sample.tokens for x in group.episodes]) for group in groups])
+        return groups
 
-    monkeypatch.setattr(Generator, "generate", recording)
+    monkeypatch.setattr(Collector, "collect", recording)
     return steps
 
 
@@ -202,15 +202,28 @@ def test_validation_runs_when_the_recipe_says(recipe, grpo, steps):
     assert Counter(line["step"] for line in rollouts(result, "validation")) == dict.fromkeys(steps, 5)
 
 
-def test_the_metrics_that_a_recipe_may_name_are_those_that_a_run_logs(recipe):
-    truncation = {"truncated_importance_sampling_type": "tis", "truncated_importance_sampling_ratio": 2}
-    loss = {"use_importance_sampling_correction": True, **truncation}
-    written = recipe(grpo={"max_num_steps": 1, "val_num_generations_per_prompt": 2}, loss_fn=loss)
-    logged = set(coppice.run(written, reward=hashed).metrics[-1]) - {"step"}
-    assert not [problem for name in logged for problem in unknown_metric("", name, "grpo")]
-    assert len([name for name in logged if "/rewards/" not in name]) == len(
-        " ".join(METRICS["grpo"].values()).split()
-    )
+TRUNCATION = {"truncated_importance_sampling_type": "tis", "truncated_importance_sampling_ratio": 2}
+TRUNCATION |= {"use_importance_sampling_correction": True}
+
+
+@pytest.mark.parametrize(
+    ("algorithm", "own", "loss"),
+    [
+        ("grpo", {"use_dynamic_sampling": True, "seq_logprob_error_threshold": 2}, TRUNCATION),
+        ("ppo", {"seq_logprob_error_threshold": 2}, TRUNCATION | {"positive_example_nll_weight": 0.1}),
+        ("distillation", {}, {}),
+    ],
+)
+def test_the_metrics_that_a_recipe_may_name_are_those_that_a_run_logs(
+    recipe, tiny_model, algorithm, own, loss
+):
+    sections = {algorithm: own | {"max_num_steps": 1, "val_num_generations_per_prompt": 2}, "loss_fn": loss}
+    sections |= {"teacher": {"model_name": str(tiny_model)}} if algorithm == "distillation" else {}
+    logged = coppice.run(recipe(algorithm, **sections), reward=hashed).metrics[-1]
+    found = {re.sub("-(train|held)/", "-*/", name) for name in logged if "/rewards/" not in name} - {"step"}
+    assert found == {
+        f"{prefix}/{name}" for prefix, names in METRICS[algorithm].items() for name in names.split()
+    }
 
 
 def test_two_loaders_over_the_same_data_learn_as_one_does(recipe):

@@ -297,7 +297,7 @@ def test_weighted_dataloaders_feed_supervised_training_too(supervised):
 @pytest.mark.parametrize(
     ("algorithm", "override", "message"),
     [
-        ("sft", "loss_fn.ratio_clip_min=0.1", "loss_fn: is for reinforcement learning"),
+        ("sft", "loss_fn.ratio_clip_min=0.1", "loss_fn: is for grpo or ppo"),
         ("sft", "grpo.max_num_steps=3", "one algorithm"),
         ("sft", "sft.max_steps=3", "Did you mean sft.max_num_steps"),
         ("sft", "policy.seed=3", "Did you mean sft.seed"),

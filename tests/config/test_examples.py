@@ -37,11 +37,22 @@ def test_the_acereason_recipe_needs_only_its_devices_turned_off(problems):
 
 
 @pytest.mark.parametrize(
-    "script", ["run_grpo.py", "run_grpo_math.py", "run_eval.py", "run_sft.py", "run_dpo.py", "run_rm.py"]
+    "script",
+    [
+        "run_grpo.py",
+        "run_grpo_math.py",
+        "run_eval.py",
+        "run_sft.py",
+        "run_dpo.py",
+        "run_rm.py",
+        "run_ppo.py",
+        "run_distillation.py",
+    ],
 )
 @pytest.mark.parametrize("arguments", [["--config", "a.yaml"], []])
 def test_a_script_passes_its_arguments_to_the_command(monkeypatch, script, arguments):
     name = "grpo_math_1B" if "grpo" in script else script[4:-3]
+    name = {"ppo": "ppo_math_1B", "distillation": "distillation_math"}.get(name, name)
     command, default = ("eval", "eval") if "eval" in script else ("run", str(CONFIGS / f"{name}.yaml"))
     monkeypatch.setattr(coppice, "cli", SimpleNamespace(main=lambda argv: argv), raising=False)
     monkeypatch.setattr(sys, "argv", [script, "a=1", *arguments, "~b"])

@@ -84,4 +84,4 @@ def test_inheritance_that_doubles_at_each_level_is_stopped(write, problems):
 def test_a_missing_recipe_gets_the_nearest_file_and_the_bundled_names(write, problems):
     message = problems(write("grpo: {}").with_name("recipe.yml"))[""]
     assert "recipe.yaml?" in message
-    assert "bundled recipe: dpo, eval, grpo" in message
+    assert "bundled recipe: distillation, dpo, eval, grpo" in message

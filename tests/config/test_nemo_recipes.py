@@ -11,7 +11,7 @@ import yaml
 
 from coppice.config import files, load_recipe
 from coppice.config.evaluation import in_own_terms
-from coppice.config.refusals import OTHER_ALGORITHMS, REFUSALS
+from coppice.config.refusals import REFUSALS
 from coppice.errors import InputError
 
 PAGE = Path(__file__).parents[2] / "docs" / "nemo-rl.md"
@@ -20,18 +20,26 @@ LAYOUT = {
     *("more than one device", "tensor parallelism", "context parallelism", "CPU offload"),
     "generation on its own devices",
 }
+ONE_DEVICE = [
+    "cluster.gpus_per_node=1",
+    "policy.dtensor_cfg={tensor_parallel_size: 1, context_parallel_size: 1}",
+]
 
 
 def reason(problem):
-    if problem.key in OTHER_ALGORITHMS:
-        return f"another algorithm: `{problem.key}`"
+    if problem.key == "teachers":
+        return "distillation across tokenizers"
+    if problem.key == "grpo.batch_multiplier":
+        return "a `batch_multiplier` without dynamic sampling, which NeMo RL refuses too"
+    if problem.key == "grpo.adv_estimator.name":
+        return "distillation from several teachers"
     if problem.key == "defaults":
         return "a parent file that is not among them"
     if "flat layout" in problem.message:
         return "keys of the flat `data` layout"
     if re.match(r"(data|env)\.", problem.key) and "unknown key" not in problem.message:
         return "a dataset or environment that is not available"
-    return FEATURES[problem.key]
+    return FEATURES[re.sub("^value", "policy", problem.key)]
 
 
 def test_each_recipe_is_accepted_or_refused_for_the_reasons_in_the_docs(shared, monkeypatch):
@@ -61,10 +69,22 @@ def test_each_recipe_is_accepted_or_refused_for_the_reasons_in_the_docs(shared, 
 
 
 @pytest.mark.parametrize(
-    "name", ["grpo_math_1B", "grpo_math_1B_megatron", "grpo_multiple_datasets", "sft", "dpo", "rm"]
+    "name",
+    [
+        "grpo_math_1B",
+        "grpo_math_1B_megatron",
+        "grpo_multiple_datasets",
+        "sft",
+        "dpo",
+        "rm",
+        "ppo_math_1B",
+        "distillation_math",
+        "grpo_rm_1B",
+        "grpo_sliding_puzzle",
+    ],
 )
 def test_a_saved_copy_of_a_real_recipe_is_the_same_recipe(shared, write, name):
-    recipe = load_recipe(shared / "recipes" / f"{name}.yaml")
+    recipe = load_recipe(shared / "recipes" / f"{name}.yaml", ONE_DEVICE)
     assert load_recipe(write(yaml.safe_dump(recipe.resolved))).config == recipe.config
 
 

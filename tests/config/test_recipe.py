@@ -52,12 +52,12 @@ def test_a_mandatory_value_must_be_given(write, problems):
 
 def test_every_problem_is_reported_at_once_and_only_once(write, problems):
     recipe = """
-        grpo: {max_num_steps: 0, seed: "${nowhere}", val_period: "${.val_period}", use_dynamic_sampling: true}
+        grpo: {max_num_steps: 0, seed: "${nowhere}", val_period: "${.val_period}", batch_multiplier: 2}
         policy: {max_total_sequence_length: long, modle_name: m, train_global_batch_size: 7}
         data: {train: {data_path: a.csv, env_name: mine, imput_key: q}}
     """
     assert set(problems(write(recipe), "grpo.max_num_epochs=1,2")) == {
-        *("grpo.max_num_steps", "grpo.seed", "grpo.val_period", "grpo.use_dynamic_sampling"),
+        *("grpo.max_num_steps", "grpo.seed", "grpo.val_period", "grpo.batch_multiplier"),
         *("policy.max_total_sequence_length", "policy.modle_name", "policy.train_global_batch_size"),
         *("data.train.imput_key", "env.mine", "grpo.max_num_epochs"),
     }
@@ -139,7 +139,8 @@ _LINEAR = "{name:torch.optim.lr_scheduler.LinearLR}"
         "checkpointing.metric_name=accuracy",
         "checkpointing.checkpoint_must_save_by=3h",
         "env=math",
-        "ppo={}",
+        "teacher={model_name:a}",
+        "loss_fn.kl_type=reverse",
     ],
 )
 def test_an_impossible_setting_is_refused_at_its_key(problems, overrides):
@@ -149,7 +150,7 @@ def test_an_impossible_setting_is_refused_at_its_key(problems, overrides):
 @pytest.mark.parametrize("backend", [[], ["policy.megatron_cfg.enabled=true"]])
 def test_the_overrides_that_refusals_print_make_the_recipe_load(write, problems, backend):
     tree = {"grpo": {}}
-    for row in REFUSALS:
+    for row in (row for row in REFUSALS if not row.key.startswith("ppo.")):
         *blocks, name = row.key.split(".")
         block = tree
         for part in blocks:
@@ -158,7 +159,7 @@ def test_the_overrides_that_refusals_print_make_the_recipe_load(write, problems,
     path = write(yaml.safe_dump(tree))
     found = problems(path, *backend)
     assert ("policy.megatron_cfg.fp8_cfg.enabled" in found) == bool(backend)
-    assert ("policy.dtensor_cfg.cpu_offload" in found) != bool(backend)
+    assert ("policy.dtensor_cfg.tensor_parallel_size" in found) != bool(backend)
     load_recipe(path, backend + [message.partition("without it: ")[2] for message in found.values()])
 
 

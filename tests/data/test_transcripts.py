@@ -116,6 +116,7 @@ REFUSED = {
     "gemma": "oasst openai squad",
     "gemma3": "openai_tool_calls_multi",
     "mistral_nemo": "openai_tool",
+    "qwen2_5_vl": "openai_tool_calls_multi",
     "deepseek_r1_distill_qwen": "openai_tool_calls_multi",
 }
 

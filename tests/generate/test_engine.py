@@ -1,5 +1,6 @@
 import random
 from collections import Counter
+from dataclasses import replace
 
 import pytest
 import torch
@@ -11,7 +12,7 @@ from coppice.models import kernels, products
 from coppice.models.distribution import Distribution
 from coppice.train.learner import Learner
 from coppice.types import Targets
-from tests.tiny import END, FAMILIES, load, load_stock, tiny_tokenizer
+from tests.tiny import END, FAMILIES, FAST, load, load_stock, tiny_tokenizer
 
 GREEDY = Distribution(temperature=0)
 OFTEN = Stopping(frozenset(range(0, 256, 16)))
@@ -183,3 +184,57 @@ def test_broken_weights_stop_the_run(tiny_model):
     model.backbone.norm.weight.data.fill_(torch.nan)
     with pytest.raises(RunError, match="not finite"):
         generate(model, [Request([1, 2], 2, 4, [0])])
+
+
+class Turns:
+    """Follows each reply with some tokens and another request, up to three turns."""
+
+    def __init__(self, requests):
+        self.asked, self.ready, self.draws = [(request, 1) for request in requests], [], random.Random(0)
+
+    @property
+    def pending(self):
+        return len(self.ready)
+
+    def take(self, wait):
+        ready, self.ready = self.ready, []
+        return ready
+
+    def run(self, generator):
+        samples = {}
+        for number, index, sample in generator.generate([request for request, _ in self.asked], self):
+            samples[number, index], (request, turn) = replace(sample, past=None), self.asked[number]
+            if turn < 3:
+                added = [self.draws.randrange(256) for _ in range(self.draws.choice([0, 3, 40]))]
+                prompt = request.prompt + sample.tokens + added
+                self.ready.append(
+                    Request(prompt, 1, 70, [number, index], continues=turn < 2, past=sample.past)
+                )
+                self.asked.append((self.ready[-1], turn + 1))
+        return [request for request, _ in self.asked], samples
+
+
+@pytest.mark.parametrize(("family", "tokens"), [*((family, 10**6) for family in FAMILIES), ("mistral", 600)])
+def test_a_later_turn_goes_on_from_the_keys_and_values_of_those_before(
+    tiny_folder, family, tokens, monkeypatch
+):
+    monkeypatch.setattr(decoders, "PREFILL_TOKENS", 64)
+    model, computed = load(tiny_folder(family)), []
+    memory = tokens * getattr(model, "cache_bytes_per_token", 1)
+    if family in FAST:
+        forward = model.forward
+        monkeypatch.setattr(
+            model, "forward", lambda ids, *rest: computed.append(len(ids)) or forward(ids, *rest)
+        )
+    first = [Request(text, 3, 70, [n], continues=True) for n, text in enumerate(prompts([4, 30, 90]))]
+    requests, samples = Turns(first).run(Generator(model, Distribution(), OFTEN, memory))
+    assert len(samples) == 27
+    if family in FAST:
+        last = [
+            len(requests[n].prompt) + len(x.tokens) - 1
+            for (n, _), x in samples.items()
+            if not requests[n].continues
+        ]
+        once = sum(last) - 2 * sum(len(request.prompt) for request in first)
+        assert (sum(computed) <= once) == (tokens > 600)
+    assert_trainer_agrees(model, requests, samples, Distribution())

@@ -9,7 +9,6 @@ from coppice.objectives.policy_loss import (
     loss_denominator,
     loss_metrics,
     policy_loss,
-    uses_reference,
 )
 from tests.objectives.padded import padded_loss
 
@@ -165,9 +164,9 @@ def test_a_batch_with_no_tokens_has_no_loss_and_no_metrics():
 
 
 def test_the_reference_is_needed_only_for_a_kl_term_in_the_loss():
-    assert uses_reference(LossConfig())
-    assert not uses_reference(config())
-    assert not uses_reference(LossConfig(use_kl_in_reward=True))
+    assert LossConfig().kl_in_loss
+    assert not config().kl_in_loss
+    assert not LossConfig(use_kl_in_reward=True).kl_in_loss
     with pytest.raises(ValueError, match="no reference logprobs"):
         evaluate([-1], [1], reference_policy_kl_penalty=1)
 

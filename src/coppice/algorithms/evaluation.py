@@ -4,7 +4,7 @@ import json
 import math
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from statistics import fmean
 from typing import Any
@@ -16,7 +16,7 @@ from coppice.objectives.scores import cons_at_k, interval, pass_at_k
 from coppice.report import Console, Stopwatch
 from coppice.rollout.collector import Collector
 from coppice.runtime.allocator import reusing_memory
-from coppice.runtime.local import LocalModel
+from coppice.runtime.local import LocalSampler
 from coppice.types import Episode, Group
 
 
@@ -45,15 +45,18 @@ class EvalResult(Score):
 
 def evaluate(setup: Setup, console: Console) -> EvalResult:
     config = setup.recipe.config
+    models = setup.models | {"policy": replace(setup.models["policy"], settings=config.policy)}
     settings, samples, seed = config.evaluation
-    prompts = setup.data.validation_prompts(config.grpo.max_val_samples, config.grpo.seed)
+    prompts = setup.data.validation_prompts(config.rollout.max_val_samples, config.loop.seed)
     folder = _new_folder(settings.save_path) if settings.save_path else None
     with setup.environments, reusing_memory():
-        sampler = LocalModel(config, setup.model_config, setup.chat, training=False)
+        sampler = LocalSampler(config, models)
         for note in sampler.notes:
             console.note(note)
         generation = config.policy.generation
-        collector = Collector(sampler.generator, setup.environments, setup.chat, generation, seed, console)
+        collector = Collector(
+            sampler.generator, setup.environments, sampler.scorers, setup.chat, config, seed, console
+        )
         clock = Stopwatch()
         groups = collector.collect(prompts, samples, "validation", 0, clock)
     if folder:

@@ -18,7 +18,7 @@ MEASURED_ROWS = 2000
 
 
 def inspect(setup: Setup, training: bool) -> dict[str, Any]:
-    memory = plan_memory(setup.recipe.config, setup.model_config, pick_device(), training)
+    memory = plan_memory(setup.recipe.config, setup.models, pick_device(), training)
     sets = setup.data.train + setup.data.validation
     return {
         "steps": schedule(setup)[1] if training else 0,

@@ -14,7 +14,7 @@ from coppice.algorithms.interrupts import Interrupts
 from coppice.algorithms.resume import find_resume, identity
 from coppice.algorithms.setup import Setup
 from coppice.checkpoints.directory import Directory
-from coppice.checkpoints.format import OPTIMIZER, STATE, Checkpoint, Manifest, Purpose
+from coppice.checkpoints.format import STATE, Checkpoint, Manifest, Purpose
 from coppice.checkpoints.saver import Saver
 from coppice.data.sources import public_url
 from coppice.errors import Interrupted
@@ -27,6 +27,9 @@ EXIT_SECONDS = 2.0
 _PACKAGES = ("coppice", "torch", "transformers")
 _STEP_TIME, _VALIDATION_TIME = "timing/train/total_step_time", "timing/validation/total_validation_time"
 
+# From a step's state and metrics: whether the run ends there, before its last step.
+Ending = Callable[[dict[str, Any], dict[str, float]], bool]
+
 
 class Trainable(Protocol):
     """What is being trained. `save` runs in another thread, while the weights stand still."""
@@ -35,7 +38,7 @@ class Trainable(Protocol):
 
     def probe(self) -> list[float]: ...
 
-    def save(self, model_folder: Path, optimizer_folder: Path | None) -> None: ...
+    def save(self, folder: Path, with_optimizer: bool) -> None: ...
 
 
 @dataclass(frozen=True)
@@ -56,9 +59,10 @@ def _without_secrets(block: dict[str, Any]) -> dict[str, Any]:
 class Journal:
     """Entering claims the checkpoint folder and finds what to continue from, which needs no weights."""
 
-    def __init__(self, setup: Setup, steps: int, console: Console, launched: float) -> None:
+    def __init__(self, setup: Setup, steps: int, console: Console, launched: float, ends: Ending) -> None:
         """`launched` is the `time.time()` from which `checkpoint_must_save_by` counts."""
         self.resumed: Checkpoint | None = None
+        self._ends = ends
         self._setup, self._steps, self._console = setup, steps, console
         self._settings = settings = setup.recipe.config.checkpointing
         self._directory = Directory(settings.checkpoint_dir)
@@ -89,8 +93,12 @@ class Journal:
         return None if self._whole.recorded else self._whole.metrics
 
     @property
+    def at_end(self) -> bool:
+        return self.step >= self._steps or (self.step > 0 and self._ends(self.state, self._whole.metrics))
+
+    @property
     def complete(self) -> bool:
-        return self.step >= self._steps and self._whole.recorded
+        return self.at_end and self._whole.recorded
 
     def __enter__(self) -> Self:
         recipe, owner = self._setup.recipe, None
@@ -155,8 +163,8 @@ class Journal:
 
     def steps(self) -> Iterator[int]:
         """The steps that remain, for as long as there is time for another one and a save."""
-        for step in range(self.step + 1, self._steps + 1):
-            yield step
+        while not self.at_end:
+            yield self.step + 1
             if not self.has_time():
                 return
 
@@ -187,7 +195,7 @@ class Journal:
         self._sinks.log(step, metrics)
         self._whole = _Whole(step, metrics, self.state, self.folder.position())
         self._time(metrics)
-        if step % self._settings.save_period == 0 or step >= self._steps:
+        if step % self._settings.save_period == 0 or self.at_end:
             self._save("ranked")
         elif self._settings.ft_save_period and step % self._settings.ft_save_period == 0:
             self._save("recovery")
@@ -222,5 +230,5 @@ class Journal:
 
     def _write(self, folder: Path) -> None:
         write_recipe(folder, self._setup.recipe.resolved)
-        self._trainable.save(folder, folder / OPTIMIZER if self._settings.save_optimizer else None)
+        self._trainable.save(folder, self._settings.save_optimizer)
         self._save_more(folder / STATE)

@@ -1,13 +1,17 @@
 """What every algorithm's run does around its steps: validate, record, resume and conclude."""
 
+import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 from coppice.algorithms.journal import Journal
 from coppice.algorithms.setup import Setup, schedule
+from coppice.config import Config
+from coppice.config.metrics import logged_name
 from coppice.data import PromptStream
 from coppice.errors import RunError
 from coppice.report import Console, Stopwatch
@@ -38,7 +42,7 @@ class Loop(ABC):
         self.stream, self.steps, self.journal, self.console = stream, steps, journal, console
         if journal.state:
             stream.load_state_dict(journal.state["stream"])
-        self.runtime = LocalRuntime(self.config, setup.model_config, setup.chat, steps, journal.resumed)
+        self.runtime = LocalRuntime(self.config, setup.models, steps, journal.resumed)
         for note in self.runtime.notes:
             console.note(note)
 
@@ -76,7 +80,7 @@ class Loop(ABC):
         self.journal.record(metrics)
 
     def _validates(self) -> bool:
-        return bool(self.held_out) and self.config.loop.validates_at(self.journal.step, self.steps)
+        return bool(self.held_out) and self.config.loop.validates_at(self.journal.step, self.journal.at_end)
 
     def _validation(self) -> Metrics:
         clock = Stopwatch()
@@ -87,7 +91,9 @@ class Loop(ABC):
 
 def train(kind: Callable[..., Loop], setup: Setup, console: Console, launched: float) -> RunResult:
     stream, steps = schedule(setup)
-    with Journal(setup, steps, console, launched) as journal:
+    with Journal(
+        setup, steps, console, launched, partial(_ends_early, setup.recipe.config, stream)
+    ) as journal:
         if not journal.complete:
             with setup.environments, reusing_memory():
                 loop = kind(setup, stream, steps, journal, console)
@@ -95,7 +101,8 @@ def train(kind: Callable[..., Loop], setup: Setup, console: Console, launched: f
     result = RunResult(journal.folder.metrics(), journal.folder.path, journal.model_path, journal.complete)
     if not journal.trained:
         raise RunError(
-            "nothing was trained: every reply was unscored, or cut off under grpo.overlong_filtering. "
+            "nothing was trained: every episode was unscored, or left out by overlong_filtering or "
+            "seq_logprob_error_threshold. "
             f"See `failure` and `stop_reason` in {result.log_dir / 'rollouts.jsonl'}."
         )
     if {metrics.get("train/groups_with_signal") for metrics in result.metrics if metrics["step"]} == {0}:
@@ -109,6 +116,13 @@ def train(kind: Callable[..., Loop], setup: Setup, console: Console, launched: f
             "Stopped in time for checkpointing.checkpoint_must_save_by. The same command continues."
         )
     return result
+
+
+def _ends_early(config: Config, stream: PromptStream, state: dict[str, Any], metrics: Metrics) -> bool:
+    """When dynamic sampling has used up the epochs, or validation is good enough."""
+    metric, threshold = config.rollout.stop_at_validation_metric, config.rollout.stop_at_validation_threshold
+    reached = threshold is not None and metrics.get(logged_name(f"val:{metric}"), -math.inf) >= threshold
+    return reached or state.get("draws", 0) >= (stream.steps or math.inf)
 
 
 def _run_checks(setup: Setup, result: RunResult, console: Console) -> None:

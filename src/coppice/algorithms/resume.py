@@ -8,10 +8,10 @@ from coppice.algorithms.setup import Setup
 from coppice.checkpoints.directory import KEY, Directory
 from coppice.checkpoints.format import Checkpoint, checksum
 from coppice.config import Config
+from coppice.config.algorithms import SAMPLING, SUPERVISED
 from coppice.config.code import code_hash
 from coppice.config.ignored import expand
 from coppice.config.imports import import_object
-from coppice.config.supervised import SECTIONS
 from coppice.config.tree import key_of, leaves, within
 from coppice.errors import InputError
 
@@ -19,37 +19,42 @@ _LOOP = "max_num_epochs max_num_steps val_at_end val_at_start val_period"
 # What changes no update: when a run ends, what it reports, and how its work is laid out.
 _FREE = {
     "": "checkpointing checks cluster eval logger",
-    "grpo": f"{_LOOP} max_val_samples val_num_generations_per_prompt val_start_at",
-    **dict.fromkeys(SECTIONS, f"{_LOOP} val_batches val_global_batch_size"),
-    "policy": """dtensor_cfg.activation_checkpointing dtensor_cfg.enabled dynamic_batching
+    **dict.fromkeys(
+        SAMPLING,
+        f"""{_LOOP} dynamic_sampling_max_gen_batches max_val_samples stop_at_validation_metric
+        stop_at_validation_threshold val_num_generations_per_prompt val_start_at""",
+    ),
+    **dict.fromkeys(SUPERVISED, f"{_LOOP} val_batches val_global_batch_size"),
+    **dict.fromkeys(
+        ("policy", "value"),
+        """dtensor_cfg.activation_checkpointing dtensor_cfg.enabled dynamic_batching
         generation.kv_cache_gb logprob_batch_size megatron_cfg.activation_checkpointing sequence_packing
         train_micro_batch_size""",
+    ),
     "data": "num_workers",
 }
 # These count by what they name, in `identity`, so that a file may move.
 _BY_CONTENT = {
     "": "env",
     "data": "custom_dataloader default train validation",
-    "policy": "model_name tokenizer",
+    **dict.fromkeys(("policy", "value", "teacher"), "model_name tokenizer"),
 }
 
 
 def identity(setup: Setup) -> dict[str, str]:
-    model = setup.recipe.config.policy.model_name
-    if Path(model).is_dir():
-        files = [
-            path for kind in ("config.json", "*.safetensors", "*.bin") for path in Path(model).glob(kind)
-        ]
-        model = f"files with hash {checksum(sorted(files))[:16]}"
-    found = {"policy.model_name": model, "policy.tokenizer": f"hash {setup.chat.fingerprint}"}
+    found: dict[str, str] = {}
+    for name, spec in setup.models.items():
+        model = spec.settings.model_name
+        if Path(model).is_dir():
+            files = [x for kind in ("config.json", "*.safetensors", "*.bin") for x in Path(model).glob(kind)]
+            model = f"files with hash {checksum(sorted(files))[:16]}"
+        found |= {f"{name}.model_name": model, f"{name}.tokenizer": f"hash {spec.chat.fingerprint}"}
     for role, sets in (("train", setup.data.train), ("validation", setup.data.validation)):
         for index, rows in enumerate(sets):
             weight = f" and weight {rows.entry.weight:g}" if rows.entry.weight else ""
             found[f"data.{role}[{index}]"] = f"{len(rows)} rows with hash {rows.fingerprint}{weight}"
-            if setup.recipe.config.supervised:
-                continue
-            parts = setup.environments.rewards(rows.env_name)
-            found[f"env.{rows.env_name}"] = " + ".join(f"{x.weight:g} x {x.name} ({x.source})" for x in parts)
+            if not setup.recipe.config.supervised:
+                found[f"env.{rows.env_name}"] = setup.environments.describe(rows.env_name)
     data = setup.recipe.config.data
     if data.use_multiple_dataloader and data.custom_dataloader:
         key = "data.custom_dataloader"

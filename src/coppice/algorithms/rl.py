@@ -1,18 +1,24 @@
-"""The one loop of reinforcement learning."""
+"""The one loop of the algorithms that sample: GRPO and its family, PPO and distillation."""
 
+from collections.abc import Iterator, Sequence
 from statistics import fmean
 from typing import Any
 
+import numpy as np
+
+from coppice.algorithms.batch import Batch
 from coppice.algorithms.loop import Loop, Metrics
-from coppice.algorithms.update import update_policy
+from coppice.algorithms.update import Update
 from coppice.errors import RunError
-from coppice.objectives.advantages import group_advantages, shaped_reward
+from coppice.objectives.advantages import has_spread, shaped_reward
 from coppice.report import Diagnoses, Stopwatch, rollout_metrics, validation_metrics
 from coppice.rollout.collector import Collector
-from coppice.types import Group
+from coppice.types import Group, Prompt
 
 # A run stops once this many steps in a row have had no reply that could be scored.
 UNSCORED_STEPS = 3
+# How often a step replaces the rows of which no episode could be scored.
+REPLACEMENTS = 2
 # The share of a dataset's recent reward that the newest step makes up.
 RECENCY = 0.3
 
@@ -20,34 +26,107 @@ RECENCY = 0.3
 class Reinforcement(Loop):
     def __init__(self, *arguments: Any) -> None:
         super().__init__(*arguments)
-        setup, grpo, saved = self.setup, self.config.grpo, self.journal.state
+        setup, saved, runtime = self.setup, self.journal.state, self.runtime
+        self.settings = settings = self.config.rollout
         self.recent_rewards: dict[str, float] = dict(saved.get("recent_rewards", {}))
         self.unscored_steps: int = saved.get("unscored_steps", 0)
-        self.held_out = setup.data.validation_prompts(grpo.max_val_samples, grpo.seed)
+        self.draws: int = saved.get("draws", self.journal.step)  # from the stream
+        self.groups: int = saved.get("groups", self.journal.step * settings.num_prompts_per_step)
+        self.held_out = setup.data.validation_prompts(settings.max_val_samples, settings.seed)
         self.diagnoses = Diagnoses()
-        generation = self.config.policy.generation
         self.collector = Collector(
-            self.runtime.generator, setup.environments, setup.chat, generation, grpo.seed, self.console
+            runtime.generator,
+            setup.environments,
+            runtime.scorers,
+            setup.chat,
+            self.config,
+            settings.seed,
+            self.console,
         )
 
     def state(self) -> dict[str, Any]:
-        own = {"recent_rewards": dict(self.recent_rewards), "unscored_steps": self.unscored_steps}
-        return super().state() | own
+        counts = {"unscored_steps": self.unscored_steps, "draws": self.draws, "groups": self.groups}
+        return super().state() | counts | {"recent_rewards": dict(self.recent_rewards)}
 
     def step(self, step: int, clock: Stopwatch) -> Metrics:
-        grpo = self.config.grpo
+        fill = self._fill_with_signal if self.config.grpo.use_dynamic_sampling else self._fill
+        sampled, kept, metrics = fill(step, clock)
+        batch = Batch(self.runtime, self.config, kept, step, clock, self.console)
+        advantages = [batch.advantages.get(group.id) or [None] * len(group.episodes) for group in sampled]
+        self.journal.folder.log_rollouts(step, "train", sampled, advantages)
+        rewards = [[shaped_reward(x, self.config.rewarding) for x in group.episodes] for group in sampled]
+        metrics |= rollout_metrics(sampled, rewards, advantages if self.config.estimator else None)
+        if self.config.estimator:
+            self._watch(sampled, metrics)
+        return metrics | Update(
+            self.runtime, self.config, batch, self.console, self.journal.before_update
+        ).apply(clock)
+
+    def _draw(self, step: int, clock: Stopwatch) -> list[Prompt]:
+        self.draws += 1
         with clock.time("data_processing"):
-            prompts = self.stream.take(step, self.recent_rewards)
-        first_id = (step - 1) * grpo.num_prompts_per_step
-        groups = self.collector.collect(prompts, grpo.num_generations_per_prompt, "train", first_id, clock)
-        advantages = [group_advantages(group, grpo) for group in groups]
-        self.journal.folder.log_rollouts(step, "train", groups, advantages)
-        rewards = [[shaped_reward(episode, grpo) for episode in group.episodes] for group in groups]
-        metrics = rollout_metrics(groups, rewards, advantages)
-        self._watch(groups, metrics)
-        return metrics | update_policy(
-            self.runtime, groups, advantages, self.config, clock, self.console, self.journal.before_update
+            return self.stream.take(step, self.recent_rewards)
+
+    def _collect(self, prompts: Sequence[Prompt], clock: Stopwatch) -> list[Group]:
+        first_id, self.groups = self.groups, self.groups + len(prompts)
+        return self.collector.collect(
+            prompts, self.settings.num_generations_per_prompt, "train", first_id, clock
         )
+
+    def _fill(self, step: int, clock: Stopwatch) -> tuple[list[Group], list[Group], Metrics]:
+        """All that was sampled, and the step's groups. A row that fails outright gives way to another."""
+        kept = self._collect(self._draw(step, clock), clock)
+        sampled, sets = list(kept), {rows.name: rows for rows in self.setup.data.train}
+        for _ in range(REPLACEMENTS if self.config.estimator else 0):
+            failed = [
+                at for at, group in enumerate(kept) if all(x.feedback.reward is None for x in group.episodes)
+            ]
+            if not 0 < len(failed) < len(kept):  # when all fail, the rows are not the cause
+                break
+            prompts = []
+            for group in (kept[at] for at in failed):
+                rows, random = (
+                    sets[group.prompt.dataset],
+                    np.random.default_rng([self.settings.seed, group.id]),
+                )
+                prompts.append(rows[int(random.integers(len(rows)))])
+                self.console.warn(
+                    f"Another row takes the place of one that failed: {group.episodes[0].feedback.failure}"
+                )
+            for at, group in zip(failed, self._collect(prompts, clock), strict=True):
+                sampled.append(group)
+                kept[at] = group
+        return sampled, kept, {}
+
+    def _fill_with_signal(self, step: int, clock: Stopwatch) -> tuple[list[Group], list[Group], Metrics]:
+        """Dynamic sampling. Prompts that are drawn beyond those that fill the step are not sampled."""
+        grpo, first_draw = self.config.grpo, self.draws
+        size, sampled, kept = grpo.num_prompts_per_step, [], []
+        for prompts in self._in_steps(step, clock):
+            sampled += (groups := self._collect(prompts, clock))
+            kept += [group for group in groups if has_spread(group, grpo)]
+            if len(kept) >= size:
+                break
+        else:
+            self.journal.folder.log_rollouts(step, "train", sampled)
+            failure = next((x.feedback.failure for group in sampled for x in group.episodes), None)
+            remedy = "The task may be too hard or too easy. Raise grpo.dynamic_sampling_max_gen_batches."
+            cause = f"The first reply could not be scored: {failure}" if failure else remedy
+            found = f"only {len(kept)} of {len(sampled)} groups had rewards that differ"
+            raise RunError(f"{found}, and a step needs {size}. {cause}")
+        rewards = (shaped_reward(episode, grpo) for group in kept[:size] for episode in group.episodes)
+        metrics = {
+            "filtered_reward": fmean(reward for reward in rewards if reward is not None),
+            "dynamic_sampling_num_gen_batches": self.draws - first_draw,
+            "dynamic_sampling_num_discarded_valid_samples": sum(len(group.episodes) for group in kept[size:]),
+        }
+        return sampled, kept[:size], {f"train/{name}": value for name, value in metrics.items()}
+
+    def _in_steps(self, step: int, clock: Stopwatch) -> Iterator[list[Prompt]]:
+        size = self.settings.num_prompts_per_step
+        for _ in range(self.config.grpo.dynamic_sampling_max_gen_batches):
+            prompts = self._draw(step, clock)
+            yield from (prompts[start : start + size] for start in range(0, len(prompts), size))
 
     def _watch(self, groups: list[Group], metrics: dict[str, float]) -> None:
         for message in self.diagnoses.observe(groups, metrics):
@@ -69,7 +148,7 @@ class Reinforcement(Loop):
 
     def validate(self, step: int, clock: Stopwatch) -> Metrics:
         """Every validation draws the same random numbers, so that only the model moves the score."""
-        samples = self.config.grpo.val_num_generations_per_prompt
+        samples = self.settings.val_num_generations_per_prompt
         groups = self.collector.collect(self.held_out, samples, "validation", 0, clock)
         self.journal.folder.log_rollouts(step, "validation", groups)
         self.console.samples(groups, self.config.logger.num_val_samples_to_print)

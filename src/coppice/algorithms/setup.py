@@ -12,6 +12,7 @@ from coppice.data import Chat, Data, PromptStream, build_data
 from coppice.envs import Environments
 from coppice.errors import InputError, Problem
 from coppice.models.loading import check_fit, read_model_config
+from coppice.runtime.specs import Models, ModelSpec, other_specs
 
 # A run without validation lacks these, and then age ranks its checkpoints.
 _USUAL_RANKINGS = ("validation/accuracy", "validation/val_loss", "validation/loss", "validation-default/loss")
@@ -20,37 +21,51 @@ _USUAL_RANKINGS = ("validation/accuracy", "validation/val_loss", "validation/los
 @dataclass(frozen=True)
 class Setup:
     recipe: Recipe
-    model_config: Any
-    chat: Chat
+    models: Models
     data: Data
     environments: Environments
+
+    @property
+    def chat(self) -> Chat:
+        return self.models["policy"].chat
 
 
 def prepare(recipe: Recipe, train: Any, validation: Any, rewards: Mapping[str, Any], training: bool) -> Setup:
     """`train`, `validation` and `rewards` are what Python passed in place of the recipe's."""
     config = recipe.config
     problems: list[Problem] = []
+    environments, tools = Environments({}), {}
     with _noting(problems):
         environments = Environments(config.env, rewards)
+        tools = {name: environments.tools(name) for name in config.env}
     with _noting(problems):
         model_config = read_model_config(config.policy)
         chat = Chat.load(config.policy.tokenizer, bool(config.supervised and config.data.add_bos))
         with _noting(problems):
             check_fit(config.policy, model_config, chat.tokenizer)
-        data = build_data(config, chat, train=train, validation=validation, training=training)
+        models = {"policy": ModelSpec(config.policy, model_config, chat)}
+        with _noting(problems):
+            models |= other_specs(config, models["policy"], training)
+        with _noting(problems):
+            environments.use_chat(chat)
+        data = build_data(config, chat, train=train, validation=validation, training=training, tools=tools)
     if not problems:
         problems += () if config.supervised else _ungradable(config, data, environments)
         problems += _lacks_validation(config, data, training)
         problems += _never_logged(config, data, environments) if training else ()
     if problems:
         raise InputError(problems)
-    return Setup(recipe, model_config, chat, data, environments)
+    return Setup(recipe, models, data, environments)
 
 
 def schedule(setup: Setup) -> tuple[PromptStream, int]:
     """The steps' prompts, and the lower of the recipe's step limit and what its epochs allow."""
     stream, limit = PromptStream(setup.data, setup.recipe.config), setup.recipe.config.loop.max_num_steps
-    return stream, min(bound for bound in (limit, stream.steps) if bound and bound > 0)
+    steps, ppo = min(bound for bound in (limit, stream.steps) if bound and bound > 0), setup.recipe.config.ppo
+    if ppo and ppo.policy_training_start_step >= steps:
+        message = f"is not below the run's {steps} steps, so the policy would never be trained. Lower it."
+        raise InputError.at("ppo.policy_training_start_step", message)
+    return stream, steps
 
 
 @contextmanager
@@ -64,7 +79,8 @@ def _noting(problems: list[Problem]) -> Iterator[None]:
 def _ungradable(config: Config, data: Data, environments: Environments) -> Iterator[Problem]:
     sets = data.train + data.validation
     for rows in sets:
-        if environments.needs_answer(rows.env_name) and not rows.has_answers:
+        graded = rows.role == "validation" or not config.distillation
+        if graded and environments.needs_answer(rows.env_name) and not rows.has_answers:
             message = f"{rows.unanswered}: no gold answer, which env.{rows.env_name} needs. Set output_key."
             yield Problem(rows.entry.key, message)
         graders = {part.source for part in environments.rewards(rows.env_name)}
@@ -73,6 +89,18 @@ def _ungradable(config: Config, data: Data, environments: Environments) -> Itera
                 "its answers are letters. Give it an env whose verifier_type is multilingual_multichoice."
             )
             yield Problem(rows.entry.key, message)
+    for name in dict.fromkeys(rows.env_name for rows in data.train) if config.estimator == "gdpo" else ():
+        parts, weights = _parts(config, environments, name), config.grpo.adv_estimator.reward_weights
+        if parts is not None and (len(parts) < 2 or len(weights or parts) != len(parts)):
+            message = (
+                f"needs two rewards or more, and any weights to match, but env.{name} has {', '.join(parts)}."
+            )
+            yield Problem("grpo.adv_estimator", f"gdpo {message}")
+        elif not weights and any(part.weight != 1 for part in environments.rewards(name)):
+            message = (
+                f"GDPO reads these in place of the weights of env.{name}. Give them, in alphabetical order."
+            )
+            yield Problem("grpo.adv_estimator.reward_weights", message)
     for name, block in config.env.items():
         passed = any(part.function == FROM_PYTHON for part in block.reward or ())
         if passed and sets and all(rows.env_name != name for rows in sets):
@@ -81,13 +109,23 @@ def _ungradable(config: Config, data: Data, environments: Environments) -> Itera
             )
 
 
+def _parts(config: Config, environments: Environments, name: str) -> list[str] | None:
+    """The names of an environment's rewards, unless it can add its own as it goes."""
+    named = [part.name for part in environments.rewards(name)] + ["reward_model"] * (
+        name in config.reward_models
+    )
+    return None if config.env[name].interactive else named
+
+
 def _lacks_validation(config: Config, data: Data, training: bool) -> Iterator[Problem]:
     remedy = "Set this or split_validation_size"
     if config.eval or not training:
         if not data.validation:
             yield Problem("data.validation", f"there is nothing to evaluate on. {remedy}.")
-        elif config.grpo.max_val_samples == 0:
-            yield Problem("grpo.max_val_samples", "is 0, which leaves nothing to evaluate on. Raise it.")
+        elif config.rollout.max_val_samples == 0:
+            yield Problem(
+                f"{config.algorithm}.max_val_samples", "is 0, which leaves nothing to evaluate on. Raise it."
+            )
     elif config.loop.asks_for_validation and not data.validation:
         name = config.algorithm
         message = (
@@ -100,22 +138,29 @@ def _lacks_validation(config: Config, data: Data, training: bool) -> Iterator[Pr
 def _never_logged(config: Config, data: Data, environments: Environments) -> Iterator[Problem]:
     """Metrics of a dataset or reward that this run does not have."""
     rewards: dict[str, set[str]] = {"timing": set()}
+    open_ended = any(block.interactive for block in config.env.values())
     for rows in data.train + data.validation:
-        parts = [] if config.supervised else environments.rewards(rows.env_name)
+        parts = None if config.supervised else _parts(config, environments, rows.env_name)
         for prefix in (rows.role, f"{rows.role}-{rows.name}", *[f"{rows.role}-default"] * config.on_pairs):
-            rewards.setdefault(prefix, set()).update(part.name for part in parts)
+            rewards.setdefault(prefix, set()).update(parts or ())
     named = {f"checks[{index}].metric": check.metric for index, check in enumerate(config.checks)}
     ranking = logged_name(config.checkpointing.metric_name or "val:accuracy")
     if config.checkpointing.enabled and ranking not in _USUAL_RANKINGS:
         named["checkpointing.metric_name"] = ranking
+    if goal := config.rollout.stop_at_validation_metric:
+        named[f"{config.algorithm}.stop_at_validation_metric"] = logged_name(f"val:{goal}")
     for key, metric in named.items():
         prefix, _, name = metric.partition("/")
         if prefix not in rewards:
             remedy = f"Its metrics begin with {', '.join(rewards)}"
-        elif name.startswith("rewards/") and name.removeprefix("rewards/") not in rewards[prefix]:
+        elif (
+            name.startswith("rewards/")
+            and not open_ended
+            and name.removeprefix("rewards/") not in rewards[prefix]
+        ):
             remedy = f"The rewards there are {', '.join(sorted(rewards[prefix]))}"
-        elif name == "pass_k" and config.grpo.val_num_generations_per_prompt == 1:
-            remedy = "Raise grpo.val_num_generations_per_prompt"
+        elif name == "pass_k" and config.rollout.val_num_generations_per_prompt == 1:
+            remedy = f"Raise {config.algorithm}.val_num_generations_per_prompt"
         else:
             continue
         yield Problem(key, f"this run will not log {metric}. {remedy}.")

@@ -1,134 +1,125 @@
-"""One step's weight updates, from its scored groups."""
+"""One step's weight updates, from its batch."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass
-from itertools import chain
+from functools import partial
 from statistics import fmean
 
 import torch
 from torch import Tensor
 
+from coppice.algorithms.batch import Batch, Reply, joined, token_counts
 from coppice.config import Config
 from coppice.models.distribution import Logprobs
-from coppice.objectives.policy_loss import LossSums, Replies, loss_denominator, loss_metrics, policy_loss
+from coppice.objectives.distillation import distillation_loss
+from coppice.objectives.policy_loss import Replies, loss_denominator, policy_loss
+from coppice.objectives.returns import value_loss
+from coppice.objectives.sums import LossSums, loss_metrics
 from coppice.report import Console, Stopwatch
 from coppice.runtime.local import LocalRuntime
 from coppice.train.learner import Learner
-from coppice.types import Group, Targets
+from coppice.train.optimizer import Optimizer
+
+Metrics = dict[str, float]
 
 
-@dataclass
-class _Reply:
-    targets: Targets
-    advantage: float
-    sampler: list[float]
-    old: Tensor | None = None
-    reference: Tensor | None = None
+@dataclass(frozen=True)
+class Update:
+    runtime: LocalRuntime
+    config: Config
+    batch: Batch
+    console: Console
+    before_update: Callable[[], None]
 
+    def apply(self, clock: Stopwatch) -> Metrics:
+        """In each epoch, update once for each global batch and then advance the schedule."""
+        runtime, config, metrics = self.runtime, self.config, dict(self.batch.metrics)
+        for _ in range(config.ppo.ppo_epochs if config.ppo else 1):
+            if runtime.critic and config.value:
+                with clock.time("value_training"):
+                    size, learn = (
+                        config.value.train_global_batch_size,
+                        partial(self._fit_values, runtime.critic[0]),
+                    )
+                    figures = self._epoch(runtime.critic[1], size, learn)
+                metrics |= {f"critic/{name}": value for name, value in figures.items()}
+            if not self.batch.warming_up:
+                with clock.time("policy_training"):
+                    learn = partial(self._imitate if runtime.teacher else self._reinforce)
+                    metrics |= self._epoch(runtime.optimizer, config.policy.train_global_batch_size, learn)
+        lengths = [token_counts(batch) for batch in self.batch.slices(config.policy.train_global_batch_size)]
+        metrics |= {
+            "num_valid_samples": sum(map(len, lengths)),
+            "global_valid_seqs": fmean(map(len, lengths)),
+            "global_valid_toks": fmean(map(sum, lengths)),
+        }
+        return {f"train/{name}": value for name, value in metrics.items()}
 
-def update_policy(
-    runtime: LocalRuntime,
-    groups: Sequence[Group],
-    advantages: Sequence[Sequence[float | None]],
-    config: Config,
-    clock: Stopwatch,
-    console: Console,
-    before_update: Callable[[], None],
-) -> dict[str, float]:
-    """Update once for each global batch, then advance the schedule. Returns the `train/` metrics."""
-    batches = _global_batches(groups, advantages, config)
-    lengths = [[len(reply.sampler) for reply in batch] for batch in batches]
-    if not runtime.uses_reference:
-        batches = [_with_gradient(batch) for batch in batches]
-    replies = list(chain(*batches))
+    def _epoch(
+        self, optimizer: Optimizer, size: int, learn: Callable[[list[Reply], list[LossSums]], float]
+    ) -> Metrics:
+        self.console.phase("training", len(self.batch.replies))
+        sums: list[LossSums] = []
+        losses, lr = [], optimizer.lr
+        for batch in self.batch.slices(size):
+            losses.append(learn(batch, sums))
+            self.before_update()
+            norm = optimizer.step()
+        optimizer.tick()
+        return loss_metrics(sums) | {"loss": fmean(losses), "grad_norm": norm, "lr": lr}
 
-    with clock.time("policy_and_reference_logprobs"):
-        if runtime.uses_reference:
-            with runtime.reference() as reference:
-                for reply, logprobs in zip(replies, _score(reference, replies, console), strict=True):
-                    reply.reference = logprobs
-        later = replies[len(batches[0]) :]  # the first update's old logprobs are its own
-        for reply, logprobs in zip(later, _score(runtime.policy, later, console), strict=True):
-            reply.old = logprobs
+    def _reinforce(self, whole: list[Reply], sums: list[LossSums]) -> float:
+        config, batch = self.config.loss_fn, self.batch.with_gradient(whole)
+        denominator = loss_denominator(token_counts(whole), config)
+        nll_weight = config.positive_example_nll_weight if self.config.ppo else 0.0
+        rewarded_tokens = max(sum(token_counts([reply for reply in whole if reply.reward > 0])), 1)
+        self.console.advance(len(whole) - len(batch))
 
-    console.phase("training", len(replies))
-    sums: list[LossSums] = []
-    losses, lr = [], runtime.optimizer.lr
-    with clock.time("policy_training"):
-        for batch, counted in zip(batches, lengths, strict=True):
-            denominator = loss_denominator(counted, config.loss_fn)
-            losses.append(_add_gradient(runtime.policy, batch, denominator, config, sums, console))
-            before_update()
-            norm = runtime.optimizer.step()
-        runtime.optimizer.tick()
+        def loss(indices: list[int], logprobs: Logprobs) -> Tensor:
+            replies = [batch[index] for index in indices]
+            lengths = token_counts(replies)
+            if replies[0].old is None:
+                for reply, own in zip(replies, torch.stack(logprobs, 1).detach().split(lengths), strict=True):
+                    reply.old = own
+            sequence = torch.repeat_interleave(torch.tensor(lengths)).to(logprobs.filtered.device)
+            flat = Replies(
+                sequence,
+                joined(reply.advantages for reply in replies),
+                joined(reply.sampler for reply in replies),
+                joined(reply.old for reply in replies)[:, 0],
+                joined(reply.reference for reply in replies) if config.kl_in_loss else None,
+            )
+            sums.append(policy_loss(logprobs.filtered, logprobs.unfiltered, flat, config))
+            self.console.advance(len(indices))
+            if not nll_weight:
+                return sums[-1].loss / denominator
+            rewarded = flat.sampler.new_tensor([reply.reward > 0 for reply in replies])[sequence]
+            surprise = -logprobs.filtered.nan_to_num(neginf=0.0)
+            sums[-1].add_mean("positive_nll_loss", surprise, rewarded)
+            return sums[-1].loss / denominator + nll_weight * (surprise * rewarded).sum() / rewarded_tokens
 
-    metrics = loss_metrics(sums) | {
-        "loss": fmean(losses),
-        "grad_norm": norm,
-        "lr": lr,
-        "num_valid_samples": sum(map(len, lengths)),
-        "global_valid_seqs": fmean(map(len, lengths)),
-        "global_valid_toks": fmean(map(sum, lengths)),
-    }
-    return {f"train/{name}": value for name, value in metrics.items()}
+        return self.runtime.policy.forward_backward([reply.targets for reply in batch], loss)
 
+    def _fit_values(self, critic: Learner, batch: list[Reply], sums: list[LossSums]) -> float:
+        def loss(indices: list[int], values: Logprobs) -> Tensor:
+            old, returns = (
+                joined(batch[at].values for at in indices),
+                joined(batch[at].returns for at in indices),
+            )
+            sums.append(value_loss(values.unfiltered, old, returns, self.config.value_loss_fn))
+            self.console.advance(len(indices))
+            return sums[-1].loss / tokens
 
-def _global_batches(
-    groups: Sequence[Group], advantages: Sequence[Sequence[float | None]], config: Config
-) -> list[list[_Reply]]:
-    """Consecutive slices of the step's replies, less those that are unscored or filtered out."""
-    replies: list[_Reply | None] = []
-    for group, values in zip(groups, advantages, strict=True):
-        for episode, advantage in zip(group.episodes, values, strict=True):
-            sample, tokens = episode.sample, group.prompt.tokens + episode.sample.tokens
-            if advantage is None or (config.grpo.overlong_filtering and sample.stop_reason == "length"):
-                replies.append(None)
-            else:
-                targets = Targets(tokens, range(len(group.prompt.tokens), len(tokens)))
-                replies.append(_Reply(targets, advantage, sample.logprobs))
-    size = config.policy.train_global_batch_size
-    return [list(filter(None, replies[start : start + size])) for start in range(0, len(replies), size)]
+        tokens = sum(token_counts(batch))
+        return critic.forward_backward([reply.targets for reply in batch], loss)
 
+    def _imitate(self, batch: list[Reply], sums: list[LossSums]) -> float:
+        def reading(logits: Tensor, top: Tensor) -> Tensor:
+            return distillation_loss(self.runtime.distribution.scaled(logits), top, self.config.loss_fn)
 
-def _with_gradient(batch: list[_Reply]) -> list[_Reply]:
-    """With no KL term, an advantage of 0 is a gradient of 0. One reply stays, to check the sampler by."""
-    return [reply for reply in batch if reply.advantage != 0] or batch[:1]
+        def loss(indices: list[int], divergences: Tensor) -> Tensor:
+            self.console.advance(len(indices))
+            return divergences.sum() / tokens
 
-
-def _score(learner: Learner, replies: list[_Reply], console: Console) -> list[Tensor]:
-    console.phase("logprobs", len(replies))
-    return learner.forward([reply.targets for reply in replies], console.advance)
-
-
-def _add_gradient(
-    policy: Learner,
-    batch: list[_Reply],
-    denominator: float,
-    config: Config,
-    sums: list[LossSums],
-    console: Console,
-) -> float:
-    def loss(indices: list[int], logprobs: Logprobs) -> Tensor:
-        replies = _flatten([batch[index] for index in indices], logprobs.filtered)
-        sums.append(policy_loss(logprobs.filtered, logprobs.unfiltered, replies, config.loss_fn))
-        console.advance(len(indices))
-        return sums[-1].loss / denominator
-
-    return policy.forward_backward([reply.targets for reply in batch], loss)
-
-
-def _flatten(replies: list[_Reply], like: Tensor) -> Replies:
-    lengths = torch.tensor([len(reply.sampler) for reply in replies])
-    sequence = torch.repeat_interleave(lengths).to(like.device)
-    return Replies(
-        sequence=sequence,
-        advantages=like.new_tensor([reply.advantage for reply in replies])[sequence],
-        sampler=like.new_tensor([logprob for reply in replies for logprob in reply.sampler]),
-        old=_joined([reply.old for reply in replies]),
-        reference=_joined([reply.reference for reply in replies]),
-    )
-
-
-def _joined(parts: list[Tensor | None]) -> Tensor | None:
-    present = [part for part in parts if part is not None]
-    return torch.cat(present) if present else None
+        tokens, tops = sum(token_counts(batch)), [joined([reply.teacher]) for reply in batch]
+        return self.runtime.policy.read_backward([reply.targets for reply in batch], reading, loss, tops)

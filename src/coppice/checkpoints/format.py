@@ -84,10 +84,6 @@ class Checkpoint:
         return load_recipe(self.path / RECIPE)
 
     @property
-    def optimizer_files(self) -> list[Path]:
-        return [self.path / name for name in self.manifest.files if name.startswith(f"{OPTIMIZER}/")]
-
-    @property
     def model_files(self) -> list[str]:
         return [
             name for name in self.manifest.files if name.partition("/")[0] not in (RECIPE, OPTIMIZER, STATE)

@@ -3,24 +3,18 @@
 from coppice.config.data import DataConfig, DataEntry
 from coppice.config.env import EnvConfig
 from coppice.config.evaluation import EvalConfig
-from coppice.config.grpo import (
-    AdvantageConfig,
-    GrpoConfig,
-    LossConfig,
-    RewardScalingConfig,
-    RewardShapingConfig,
-)
 from coppice.config.logger import LoggerConfig
 from coppice.config.lora import LoraConfig
+from coppice.config.loss import LossConfig
 from coppice.config.metrics import MetricCheck
 from coppice.config.optimizer import MegatronSchedule, OptimizerPlan, Stage, StagedSchedule
 from coppice.config.policy import GenerationConfig, PolicyConfig, TokenizerConfig
 from coppice.config.recipe import Recipe, load_recipe
+from coppice.config.rl import GaeConfig, GrpoConfig, RewardConfig, ValueLossConfig
 from coppice.config.schema import CheckpointingConfig, ClusterConfig, Config
 from coppice.config.supervised import DpoConfig
 
 __all__ = [
-    "AdvantageConfig",
     "CheckpointingConfig",
     "ClusterConfig",
     "Config",
@@ -29,6 +23,7 @@ __all__ = [
     "DpoConfig",
     "EnvConfig",
     "EvalConfig",
+    "GaeConfig",
     "GenerationConfig",
     "GrpoConfig",
     "LoggerConfig",
@@ -39,10 +34,10 @@ __all__ = [
     "OptimizerPlan",
     "PolicyConfig",
     "Recipe",
-    "RewardScalingConfig",
-    "RewardShapingConfig",
+    "RewardConfig",
     "Stage",
     "StagedSchedule",
     "TokenizerConfig",
+    "ValueLossConfig",
     "load_recipe",
 ]

@@ -4,10 +4,10 @@ import re
 from collections.abc import Mapping
 from typing import Any, Literal
 
+from coppice.config.algorithms import SECTIONS
 from coppice.config.data import DATA_FILE, DataConfig
 from coppice.config.datasets import DATASETS
 from coppice.config.section import Section, key
-from coppice.config.supervised import SECTIONS
 from coppice.config.tree import KeyPath, Tree, get, merged
 from coppice.errors import InputError, Problem
 
@@ -39,7 +39,7 @@ class EvalConfig(Section):
 
 
 def is_evaluation(written: Tree) -> bool:
-    return written.keys().isdisjoint(("grpo", *SECTIONS)) and ("eval" in written or "generation" in written)
+    return written.keys().isdisjoint(SECTIONS) and ("eval" in written or "generation" in written)
 
 
 def as_evaluation_patch(patch: Mapping[str, Any]) -> Tree:

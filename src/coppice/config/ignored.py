@@ -1,10 +1,8 @@
 """Keys that are accepted and change nothing, because they only tune software that Coppice does not use."""
 
+from coppice.config.algorithms import SAMPLING, SUPERVISED, algorithm_of, foreign_keys
 from coppice.config.policy import BACKEND_BLOCKS
-from coppice.config.supervised import SECTIONS
 from coppice.config.tree import Tree, get, path_of
-
-RL_SECTIONS = ("grpo", "loss_fn", "env", "eval")
 
 
 def expand(table: dict[str, str]) -> list[str]:
@@ -18,7 +16,9 @@ BACKEND_ONLY = {
     "grpo": """calculate_advantages_on_gpu debug_payload_metrics deduplicate_multimodal_data
         invalid_tool_call_strategy num_val_generations_per_prompt penalize_invalid_tool_call
         val_batch_size zero_variance_prompt_filtering""",
-    **dict.fromkeys(SECTIONS, "val_micro_batch_size"),
+    "ppo": "batch_multiplier dynamic_sampling_max_gen_batches use_dynamic_sampling val_batch_size",
+    "distillation": "val_batch_size",
+    **dict.fromkeys(SUPERVISED, "val_micro_batch_size"),
     "policy": """activation_checkpointing_enabled dequantize_base_checkpoint disable_modelopt_layer_spec
         generation_batch_size logprob_chunk_size make_sequence_length_divisible_by
         offload_optimizer_for_logprob refit_buffer_size_gb""",
@@ -27,8 +27,9 @@ BACKEND_ONLY = {
         store_param_remainders""",
     "policy.dynamic_batching": "sequence_length_round",
     "policy.sequence_packing": "algorithm fuse_loss microbatch_order sequence_length_round",
-    "policy.dtensor_cfg": """_v2 automodel_kwargs clear_cache_every_n_steps custom_parallel_plan
-        dp_replicate_size env_vars expert_parallel_size moe_parallelizer sequence_parallel""",
+    "policy.dtensor_cfg": """_v2 automodel_kwargs clear_cache_every_n_steps cpu_offload
+        custom_parallel_plan dp_replicate_size env_vars expert_parallel_size moe_parallelizer
+        sequence_parallel""",
     "policy.dtensor_cfg.lora_cfg": "use_triton",
     "policy.megatron_cfg.peft": "a2a_experimental lora_dtype",
     "policy.megatron_cfg": """_override_ apply_rope_fusion attention_backend bias_activation_fusion
@@ -48,7 +49,8 @@ BACKEND_ONLY = {
     "policy.megatron_cfg.scheduler": "override_opt_param_scheduler",
     "policy.generation": """dynamo_cfg port_range_high port_range_low refit_cfg refit_transport trtllm_kwargs
         use_async_rollouts vllm_kwargs""",
-    "policy.generation.vllm_cfg": """async_engine cap_max_tokens_to_context enable_expert_parallel
+    "policy.generation.vllm_cfg": """async_engine cap_max_tokens_to_context distributed_executor_backend
+        enable_expert_parallel
         enable_prefix_caching enable_vllm_metrics_logger enforce_eager env_vars expert_parallel_size
         expose_http_server gpu_memory_utilization http_refit_api_key_env_var http_refit_server_port
         http_server_serving_chat_kwargs limit_mm_per_prompt load_format pipeline_parallel_size
@@ -61,7 +63,8 @@ BACKEND_ONLY = {
         max_batch_size max_num_tokens moe_expert_parallel_size moe_tensor_parallel_size
         recompute_kv_cache_after_weight_updates""",
     "policy.generation.mcore_generation_config": """activation_checkpointing block_size_tokens buffer_size_gb
-        context_parallel_size cuda_graph_impl enable_chunked_prefill enable_prefix_caching
+        buffer_guaranteed_fraction context_parallel_size cuda_graph_impl enable_chunked_prefill
+        enable_prefix_caching
         expert_model_parallel_size expert_tensor_parallel_size expose_http_server inference_cuda_graph_scope
         inference_grouped_gemm_backend inference_moe_token_dispatcher_type kv_cache_management_mode
         mamba_inference_ssm_states_dtype materialize_only_last_token_logits max_tokens moe_router_dtype
@@ -80,9 +83,9 @@ def unselected_blocks(tree: Tree) -> list[str]:
         training = ["policy.dtensor_cfg", "policy.optimizer", "policy.scheduler"]
     else:
         training = ["policy.megatron_cfg"]
-    unused = [name for name in SECTIONS if tree.get(name) is None]
-    if len(unused) < len(SECTIONS):
-        return [*training, *unused, *RL_SECTIONS, "policy.generation"]
+    unused = list(foreign_keys(algorithm := algorithm_of(tree)))
+    if algorithm not in SAMPLING:
+        return [*training, *unused, "policy.generation"]
     backend = str(get(tree, path_of("policy.generation.backend")))
     selected, _ = BACKEND_BLOCKS.get(backend, BACKEND_BLOCKS["vllm"])
     others = sorted({block for block, _ in BACKEND_BLOCKS.values()} - {selected})

@@ -8,10 +8,10 @@ from typing import Any
 from omegaconf import OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
-from coppice.config.ignored import RL_SECTIONS, unselected_blocks
+from coppice.config.algorithms import SUPERVISED, defaults_for, foreign_keys
+from coppice.config.ignored import unselected_blocks
 from coppice.config.policy import BACKEND_BLOCKS
 from coppice.config.schema import Config
-from coppice.config.supervised import SECTIONS, defaults_for
 from coppice.config.tree import MISSING, KeyPath, Tree, get, key_of, leaves, merged, path_of, remove, within
 from coppice.errors import InputError, Problem
 
@@ -47,16 +47,14 @@ def resolve(written: Tree, algorithm: str) -> tuple[Tree, set[str], list[Problem
     defaults = Config.model_validate({algorithm: {}}).model_dump(mode="json")
     tree = merged({}, written)
     _drop_empty_headings(tree, defaults)
-    tree.setdefault(algorithm, {})
+    tree[algorithm] = {} if tree.get(algorithm) is None else tree[algorithm]
     for key, value in defaults_for(algorithm, tree).items():
         _fill(tree, path_of(key), value, over_null=False)
-    others = {*SECTIONS, *(RL_SECTIONS if algorithm in SECTIONS else ())} - {algorithm}
-    sources = {key: source for key, source in DERIVED.items() if not within(key, *others)}
-    if algorithm in SECTIONS:
+    sources = {key: source for key, source in DERIVED.items() if not within(key, *foreign_keys(algorithm))}
+    batch = "policy.train_global_batch_size"
+    if algorithm in SUPERVISED:
         remove(tree, ("policy", "generation"))  # nothing is sampled, so its cap must bound nothing
-        sources["policy.train_global_batch_size"] = defaults_for(algorithm, {})[
-            "policy.train_global_batch_size"
-        ]
+    sources[batch] = defaults_for(algorithm, {}).get(batch) or _REPLIES.replace("grpo", algorithm)
     derived = {key for key, source in sources.items() if _fill(tree, path_of(key), source)}
     return tree, derived, interpolate(tree, defaults, derived)
 

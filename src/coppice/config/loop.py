@@ -1,6 +1,17 @@
 """What the sections of all algorithms have in common: how long a run is, and when it validates."""
 
+from copy import copy
+from typing import Any
+
 from coppice.config.section import Section, key
+
+
+def redefault(parent: type[Section], name: str, default: Any) -> Any:
+    """The parent's key, with another default."""
+    field = parent.model_fields[name]
+    own = key(default, field.description or "")
+    own.metadata = copy(field.metadata)
+    return own
 
 
 class LoopConfig(Section):
@@ -17,10 +28,10 @@ class LoopConfig(Section):
         periodic = "val_period" in self.model_fields_set and self.val_period > 0
         return bool(periodic or self.val_at_start or self.val_at_end)
 
-    def validates_at(self, step: int, last_step: int) -> bool:
+    def validates_at(self, step: int, last: bool) -> bool:
         if step == 0:
             return self.val_at_start is not False
-        return self._periodic(step) or (step == last_step and self.val_at_end is not False)
+        return self._periodic(step) or (last and self.val_at_end is not False)
 
     def _periodic(self, step: int) -> bool:
         return self.val_period > 0 and step % self.val_period == 0

@@ -11,27 +11,35 @@ from coppice.config.section import Section, key
 from coppice.errors import Problem
 
 _OUTCOMES = "num_prompts num_unscored truncation_rate"
-_PER_DATASET = f"{_OUTCOMES} reward mean_gen_tokens_per_sample groups_with_signal"
 _VALIDATION = f"{_OUTCOMES} accuracy avg_length pass_k"
-# Each but the timings also has `rewards/<name>`. `*` stands for a dataset's name.
-_GRPO = {
-    "train": f"""{_PER_DATASET} advantages/max advantages/mean advantages/min advantages/sum approx_entropy
-        baseline_reward/pct_0 baseline_reward/pct_1 baseline_reward/pct_mixed gen_kl_error global_valid_seqs
-        global_valid_toks grad_norm is_oob_ratio js_divergence_error kl_penalty loss lr
-        max_gen_tokens_per_sample max_seq_mult_prob_error mean_prompt_length mean_seq_mult_prob_error
-        mean_total_tokens_per_sample min_seq_mult_prob_error natural_termination_rate num_valid_samples
-        policy_kl_error probs_ratio probs_ratio_clamped probs_ratio_clamped_max probs_ratio_clamped_min
-        probs_ratio_max probs_ratio_min sampling_importance_ratio token_mult_prob_error total_num_tokens""",
-    "train-*": _PER_DATASET,
-    "validation": _VALIDATION,
-    "validation-*": _VALIDATION,
-    "timing": """train/data_processing train/generation train/policy_and_reference_logprobs
-        train/policy_training train/reward_calculation train/total_step_time validation/generation
-        validation/reward_calculation validation/total_validation_time""",
-}
 _UPDATE = "global_valid_seqs global_valid_toks grad_norm loss lr num_valid_samples"
+_EPISODES = """avg_turns_per_sample max_gen_tokens_per_sample max_turns_per_sample max_turns_reached_rate
+    mean_env_tokens_per_sample mean_prompt_length mean_total_tokens_per_sample natural_termination_rate
+    total_num_tokens total_turns"""
+_POLICY_GRADIENT = """advantages/max advantages/mean advantages/min advantages/sum approx_entropy
+    baseline_reward/pct_0 baseline_reward/pct_1 baseline_reward/pct_mixed gen_kl_error is_oob_ratio
+    js_divergence_error kl_penalty max_seq_mult_prob_error mean_seq_mult_prob_error min_seq_mult_prob_error
+    num_masked_seqs_by_logprob_error policy_kl_error probs_ratio probs_ratio_clamped probs_ratio_clamped_max
+    probs_ratio_clamped_min probs_ratio_max probs_ratio_min sampling_importance_ratio token_mult_prob_error"""
+_DYNAMIC = "dynamic_sampling_num_discarded_valid_samples dynamic_sampling_num_gen_batches filtered_reward"
+_CRITIC = """critic/explained_var critic/grad_norm critic/loss critic/lr critic/returns_mean critic/values_max
+    critic/values_mean critic/values_min critic/vf_clipfrac positive_nll_loss"""
 _PAIRS = "accuracy loss rewards_chosen_mean rewards_rejected_mean"
 _DPO = f"{_PAIRS} preference_loss sft_loss"
+_LOGPROBS = "train/policy_and_reference_logprobs"
+
+
+def _sampling(train: str, per_dataset: str, timing: str) -> dict[str, str]:
+    """Each but the timings also has `rewards/<name>`. `*` stands for a dataset's name."""
+    per_dataset += f" {_OUTCOMES} reward mean_gen_tokens_per_sample"
+    return {
+        "train": f"{per_dataset} {_UPDATE} {_EPISODES} {train}",
+        "train-*": per_dataset,
+        **dict.fromkeys(("validation", "validation-*"), _VALIDATION),
+        "timing": f"""{timing} train/data_processing train/generation train/policy_training
+            train/reward_calculation train/total_step_time validation/generation
+            validation/reward_calculation validation/total_validation_time""",
+    }
 
 
 def _supervised(train: str, validation: str, timing: str = "") -> dict[str, str]:
@@ -44,9 +52,15 @@ def _supervised(train: str, validation: str, timing: str = "") -> dict[str, str]
 
 
 METRICS = {
-    "grpo": _GRPO,
+    "grpo": _sampling(f"{_POLICY_GRADIENT} {_DYNAMIC}", "groups_with_signal", _LOGPROBS),
+    "ppo": _sampling(
+        f"{_POLICY_GRADIENT} {_CRITIC}",
+        "groups_with_signal",
+        f"{_LOGPROBS} train/value_inference train/value_training",
+    ),
+    "distillation": _sampling("", "", "train/teacher_logprob_inference"),
     "sft": _supervised("num_unmasked_tokens", "val_loss"),
-    "dpo": _supervised(_DPO, _DPO, "train/policy_and_reference_logprobs"),
+    "dpo": _supervised(_DPO, _DPO, _LOGPROBS),
     "rm": _supervised(_PAIRS, _PAIRS),
 }
 _OF_A_SET = "|".join(name for table in METRICS.values() for name in table["validation-*"].split())
@@ -77,7 +91,7 @@ def unknown_metric(key: str, metric: str, algorithm: str) -> Iterator[Problem]:
     prefix, _, name = metric.partition("/")
     table = METRICS[algorithm]
     names = table.get(re.sub("-.+", "-*", prefix), "").split()
-    if name not in names and not (names and name.startswith("rewards/") and table is _GRPO):
+    if name not in names and not (names and name.startswith("rewards/") and "train-*" in table):
         pooled = [f"{group}/{each}" for group in ("train", "validation") for each in table[group].split()]
         near = get_close_matches(metric, [f"{prefix}/{each}" for each in names] or pooled, 1, 0)
         yield Problem(key, f"no {algorithm} run logs {metric}. Did you mean {near[0]}?")

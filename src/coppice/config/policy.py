@@ -103,7 +103,9 @@ class MegatronConfig(Section):
 
 class RewardHeadConfig(Section):
     enabled: bool = key(False, "The model gives a score, not tokens. True under `rm`, and only there.")
-    reward_model_type: Literal["bradley_terry"] = key("bradley_terry", "One score, at the last token.")
+    reward_model_type: Literal["bradley_terry", "regression"] = key(
+        "bradley_terry", "One score at the last token, or for a critic one at each."
+    )
 
 
 class PolicyConfig(Section):

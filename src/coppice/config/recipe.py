@@ -7,21 +7,23 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from coppice.config.algorithms import SECTIONS, SUPERVISED, foreign_keys
 from coppice.config.data import check_data
-from coppice.config.env import check_envs
+from coppice.config.env import check_envs, with_puzzle_data
 from coppice.config.evaluation import as_evaluation_patch, as_validation, in_own_terms, is_evaluation
 from coppice.config.files import BUNDLED, find_recipe, layered, read_recipe
-from coppice.config.ignored import BACKEND_ONLY, RL_SECTIONS, expand, unselected_blocks
+from coppice.config.ignored import BACKEND_ONLY, expand, unselected_blocks
 from coppice.config.interpolation import interpolate, resolve
+from coppice.config.others import other_model
 from coppice.config.overrides import apply_override
-from coppice.config.refusals import DORMANT, OTHER_ALGORITHMS, refused
-from coppice.config.rules import conflicts
-from coppice.config.schema import ALGORITHMS, Config
+from coppice.config.refusals import DORMANT, refused
+from coppice.config.rules import conflicts, late_conflicts
+from coppice.config.schema import Config
 from coppice.config.tree import KeyPath, Tree, get, key_of, leaves, merged, path_of, remove, within
 from coppice.config.validation import validate
 from coppice.errors import InputError, Problem
 
-_ALGORITHMS = f"one of {', '.join(ALGORITHMS)}"
+_ALGORITHMS = f"one of {', '.join(SECTIONS)}"
 _SWITCHES = ("policy.dtensor_cfg.enabled", "policy.megatron_cfg.enabled")
 
 
@@ -45,13 +47,12 @@ def load_recipe(
     Raises `InputError` with everything that is wrong.
     """
     written, own, problems = _compose(find_recipe(recipe), overrides, patch or {})
-    for name in OTHER_ALGORITHMS:
-        if written.get(name) is not None:
-            raise InputError.at(name, f"{name} recipes are not available. Use {_ALGORITHMS}.")
+    if written.get("teachers"):
+        raise InputError.at("teachers", "distillation across tokenizers is not available. Name one teacher.")
     if is_evaluation(written):
         return _load_evaluation(written, own, problems)
-    named = [name for name in ALGORITHMS if written.get(name) is not None]
-    named = named or [name for name in ALGORITHMS if name in written]
+    named = [name for name in SECTIONS if written.get(name) is not None]
+    named = named or [name for name in SECTIONS if name in written]
     if not named:
         message = (
             f"is missing. A recipe names its algorithm by a section: add `grpo: {{}}`, or {_ALGORITHMS}."
@@ -60,10 +61,10 @@ def load_recipe(
     elif len(named) > 1:
         message = f"a recipe has one algorithm, but this has {' and '.join(named)}. Remove the other's keys."
         raise InputError.at(named[0], message)
-    elif named != ["grpo"] and not training:
+    elif named[0] in SUPERVISED and not training:
         remedy = "To score its model: coppice eval eval generation.model_name=MODEL"
         raise InputError.at(named[0], f"has no rewards to evaluate with. {remedy}")
-    return _checked(written, own, problems, training, *named)
+    return _checked(with_puzzle_data(written, own), own, problems, training, *named)
 
 
 @contextmanager
@@ -95,9 +96,10 @@ def _checked(
 ) -> Recipe:
     tree, derived, unresolved = resolve(written, algorithm)
     unselected = unselected_blocks(tree)
-    for name in set(RL_SECTIONS).intersection(unselected):
-        if tree.pop(name, None):
-            problems.append(Problem(name, f"is for reinforcement learning, not {algorithm}. Remove it."))
+    for key, readers in foreign_keys(algorithm).items():
+        if get(tree, path_of(key)) not in (None, {}):
+            problems.append(Problem(key, f"is for {' or '.join(readers)}, not {algorithm}. Remove it."))
+        remove(tree, path_of(key))
     config, invalid = validate(tree)
     problems += unresolved + [problem for problem in invalid if problem.key not in derived]
     problems += refused(tree, unselected)
@@ -106,6 +108,14 @@ def _checked(
 
     inherited = {key_of(path): path for path, _ in leaves(tree) if path not in own}
     config, dataset_problems, ignored = _with_datasets(config, tree, inherited, broken)
+    for name in {"value", "teacher"} & tree.keys():
+        model, own_problems, idle = other_model(name, _escaped(tree[name]), config)
+        config, problems, ignored = (
+            config.model_copy(update={name: model}),
+            problems + own_problems,
+            ignored + idle,
+        )
+    problems += () if problems else late_conflicts(config)
     if problems := problems + dataset_problems:
         raise InputError(dict.fromkeys(problems))
 
@@ -173,7 +183,11 @@ def _without_effect(written: Tree, config: Config, unselected: Sequence[str]) ->
         unused += [f"{stem}.{name}" for name in get(written, path_of(stem)) or () if name != "enabled"]
     elif lora.targets != lora.target_modules:
         unused.append(f"{stem}.target_modules")
-    if config.loss_fn.positive_example_nll_weight:
+    if not config.grpo.use_dynamic_sampling:
+        unused.append("grpo.dynamic_sampling_max_gen_batches")
+    options = {"gdpo": "reward_weights", "reinforce_plus_plus": "minus_baseline"}
+    unused += [f"grpo.adv_estimator.{option}" for name, option in options.items() if name != config.estimator]
+    if config.loss_fn.positive_example_nll_weight and not config.ppo:
         unused.append("loss_fn.positive_example_nll_weight")
     keys = (key_of(path) for path, _ in leaves(written))
     return [key for key in keys if within(key, *unused) and key not in _SWITCHES]

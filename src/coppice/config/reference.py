@@ -8,6 +8,7 @@ from typing import Annotated, Any, Literal, Union, get_args, get_origin
 
 from pydantic.fields import FieldInfo
 
+from coppice.config.algorithms import DEFAULTS, SECTIONS
 from coppice.config.data import EntryConfig
 from coppice.config.env import EnvConfig
 from coppice.config.evaluation import EvalConfig
@@ -17,7 +18,6 @@ from coppice.config.metrics import MetricCheck
 from coppice.config.refusals import DORMANT, REFUSALS, switch_off
 from coppice.config.rules import RESTATED
 from coppice.config.schema import Config
-from coppice.config.supervised import DEFAULTS, SECTIONS
 from coppice.config.tree import MISSING
 from coppice.config.validation import schema_keys
 
@@ -32,7 +32,7 @@ _INNER: dict[str, Any] = {
     "env.NAME.": EnvConfig,
     "checks.N.": MetricCheck,
     "eval.": EvalConfig,
-    **{f"{name}.": section for name, section in SECTIONS.items()},
+    **{f"{name}.": section for name, section in SECTIONS.items() if name != "grpo"},
 }
 _SEE_REWARDS = "See [rewards.md](rewards.md)."
 _TYPE_NAMES = {int: "integer", float: "number", bool: "boolean", str: "text", NoneType: "null"}
@@ -67,10 +67,15 @@ def _settings() -> Iterator[str]:
 
 
 def _other_keys() -> Iterator[str]:
-    yield "## Other defaults under `sft`, `dpo` and `rm`"
-    yield "The optimizer's are for `AdamW`. `higher_is_better` is false for a metric that ends in `loss`."
-    rows = ([f"`{key}`", *(f"`{_shown(value)}`" for value in values)] for key, values in DEFAULTS.items())
-    yield _table(["Key", *(f"`{name}`" for name in SECTIONS)], rows)
+    yield "## `value` and `teacher`"
+    yield "PPO's critic and a teacher have the keys of `policy`, less `generation`."
+    yield "## Defaults that depend on the algorithm"
+    yield "Those of `optimizer.kwargs` are for `AdamW`. A supervised run's `loss` ranks better when lower."
+    keys = sorted({key for own in DEFAULTS.values() for key in own})
+    rows = (
+        [f"`{key}`", *(f"`{_shown(x[key])}`" if key in x else "" for x in DEFAULTS.values())] for key in keys
+    )
+    yield _table(["Key", *(f"`{name}`" for name in DEFAULTS)], rows)
     yield "## Refused features"
     yield "A recipe that turns one of these on is refused. These overrides turn them off."
     features = groupby(REFUSALS, lambda row: row.feature)

@@ -8,8 +8,6 @@ from typing import Any
 from coppice.config.tree import Tree, get, path_of, within
 from coppice.errors import Problem
 
-OTHER_ALGORITHMS = ("ppo", "distillation")
-
 
 @dataclass(frozen=True)
 class Refusal:
@@ -30,15 +28,9 @@ _DTENSOR, _MEGATRON, _GENERATION = "policy.dtensor_cfg", "policy.megatron_cfg", 
 _VLLM = f"{_GENERATION}.vllm_cfg"
 
 REFUSALS = [
-    *_rows("another advantage estimator", "grpo.adv_estimator.name", "grpo"),
-    *_rows("dynamic sampling", "grpo.use_dynamic_sampling", False),
-    *_rows("dynamic sampling", "grpo.batch_multiplier", 1),
-    *_rows("multi-turn training", "grpo.max_rollout_turns", 1),
-    *_rows("masking by logprob error", "grpo.seq_logprob_error_threshold"),
-    *_rows("early stopping", "grpo.stop_at_validation_metric grpo.stop_at_validation_threshold"),
-    *_rows("asynchronous training", "grpo.async_grpo.enabled", False),
+    *_rows("asynchronous training", "grpo.async_grpo.enabled ppo.async_ppo.enabled", False),
     *_rows("the single-controller loop", "async_rl"),
-    *_rows("distillation", "on_policy_distillation.enabled", False),
+    *_rows("distillation from several teachers", "on_policy_distillation.enabled", False),
     *_rows("NeMo Gym", "grpo.invalid_tool_call_advantage grpo.malformed_thinking_advantage"),
     *_rows("NeMo Gym", "reward_penalties.penalize_duplicated_reasoning", False),
     *_rows("NeMo Gym", "reward_penalties.penalize_empty_final_answer", False),
@@ -73,16 +65,16 @@ REFUSALS = [
     *_rows("tensor parallelism", f"{_GENERATION}.mcore_generation_config.tensor_model_parallel_size", 1),
     *_rows("context parallelism", f"{_DTENSOR}.context_parallel_size {_MEGATRON}.context_parallel_size", 1),
     *_rows("generation on its own devices", f"{_GENERATION}.colocated.enabled", True),
-    *_rows("CPU offload", f"{_DTENSOR}.cpu_offload {_MEGATRON}.optimizer.optimizer_cpu_offload", False),
+    *_rows("CPU offload", f"{_MEGATRON}.optimizer.optimizer_cpu_offload", False),
 ]
 
 # The settings of those features, by block. They are accepted, because nothing reads them while it is off.
 DORMANT = {
     "": "on_policy_distillation",
-    "grpo": "dynamic_sampling_max_gen_batches",
-    "grpo.adv_estimator": "minus_baseline reward_weights",
     "grpo.async_grpo": """in_flight_weight_updates max_generation_failures max_trajectory_age_steps
         recompute_kv_cache_after_weight_updates""",
+    "ppo.async_ppo": """drop_incomplete_targets_on_restore in_flight_weight_updates max_trajectory_age_steps
+        recompute_kv_cache_after_weight_updates warmup_generation_lead_steps""",
     "reward_penalties": "token_ids",
     "policy": "quant_batch_size quant_calib_data quant_calib_size quant_sequence_length",
     "policy.draft": "aux_layer_indices loss_weight model_name num_layers",

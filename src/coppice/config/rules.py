@@ -2,16 +2,17 @@
 
 from collections.abc import Iterator
 
-from coppice.config.grpo import GrpoConfig, LossConfig
+from coppice.config.loss import LossConfig
 from coppice.config.metrics import logged_name, unknown_metric
 from coppice.config.policy import PolicyConfig
+from coppice.config.rl import GrpoConfig, RewardScalingConfig
 from coppice.config.schema import Config
 from coppice.config.tree import Tree, get, path_of
 from coppice.errors import Problem
 
 # Keys outside the schema that only `_restatements` reads: they can repeat another key, and no more.
 RESTATED = {
-    "grpo": "skip_reference_policy_logprobs_calculation",
+    **dict.fromkeys(("grpo", "ppo"), "skip_reference_policy_logprobs_calculation"),
     "policy.generation": "val_temperature val_top_k val_top_p",
 }
 
@@ -21,17 +22,37 @@ def conflicts(config: Config, tree: Tree, training: bool) -> Iterator[Problem]:
     yield from _metrics(config)
     yield from _bounds(config)
     yield from _loaders(config)
-    yield from _backends(config.policy)
-    yield from _schedule(config.policy)
+    yield from policy_conflicts(config.policy)
     yield from _objective(config)
     if not config.supervised:
         yield from _reinforcement(config, tree, training)
+
+
+def policy_conflicts(policy: PolicyConfig) -> Iterator[Problem]:
+    yield from _backends(policy)
+    yield from _schedule(policy)
+
+
+def late_conflicts(config: Config) -> Iterator[Problem]:
+    """Those that need the environments and the other models."""
+    key = f"{config.algorithm}.max_rollout_turns"
+    for name, block in config.env.items():
+        if block.needs_turns and config.rollout.max_rollout_turns == 1:
+            yield Problem(key, f"is 1, so the model would never see what env.{name} answers. Raise it.")
+    if config.value:
+        yield from _updates(config, config.value.train_global_batch_size, "value")
+    if config.value and config.value.lora and config.value.lora.dropout:
+        yield Problem(
+            f"value{config.value.lora_key.removeprefix('policy')}.dropout", "is not for RL. Set it to 0."
+        )
 
 
 def _objective(config: Config) -> Iterator[Problem]:
     if config.policy.reward_model_cfg.enabled != bool(config.rm):
         message = f"should be {'true under rm' if config.rm else 'false: only rm trains a reward model'}."
         yield Problem("policy.reward_model_cfg.enabled", message)
+    if config.rm and config.policy.reward_model_cfg.reward_model_type != "bradley_terry":
+        yield Problem("policy.reward_model_cfg.reward_model_type", "should be bradley_terry under rm.")
     if config.dpo and not (config.dpo.preference_loss_weight or config.dpo.sft_loss_weight):
         message = "is 0, as is dpo.sft_loss_weight, so nothing would be trained. Raise either."
         yield Problem("dpo.preference_loss_weight", message)
@@ -43,14 +64,13 @@ def _reinforcement(config: Config, tree: Tree, training: bool) -> Iterator[Probl
     if config.policy.lora and config.policy.lora.dropout:
         message = "would train another policy than the one that sampled. Set it to 0."
         yield Problem(f"{config.policy.lora_key}.dropout", message)
-    if config.grpo.num_generations_per_prompt == 1:
-        message = "is 1, but GRPO learns by comparing replies to the same prompt. Give 2 or more."
-        yield Problem("grpo.num_generations_per_prompt", message)
     if training and config.policy.generation.temperature == 0:
         message = "is 0, so all replies to a prompt would be the same. Give more; 1 is usual."
         yield Problem("policy.generation.temperature", message)
-    yield from _rewards(config.grpo)
-    yield from _updates(config)
+    yield from _grpo(config.grpo)
+    yield from _scaling(config.rewarding.reward_scaling, f"{config.algorithm}.reward_scaling")
+    yield from _stopping(config)
+    yield from _updates(config, config.policy.train_global_batch_size, "policy")
     yield from _ratio(config.loss_fn)
     yield from _truncation(config.loss_fn)
     yield from _restatements(config, tree)
@@ -82,7 +102,7 @@ def _metrics(config: Config) -> Iterator[Problem]:
 def _bounds(config: Config) -> Iterator[Problem]:
     for name in ("max_num_epochs", "max_num_steps"):
         key, bound = f"{config.algorithm}.{name}", getattr(config.loop, name)
-        if bound <= 0 and (key, bound) != ("rm.max_num_steps", -1):
+        if bound <= 0 and (key, bound) not in (("rm.max_num_steps", -1), ("ppo.max_num_epochs", -1)):
             message = (
                 f"is {bound}, so nothing would be trained. Give 1 or more; for no limit, a large number."
             )
@@ -91,29 +111,63 @@ def _bounds(config: Config) -> Iterator[Problem]:
         yield Problem("rm.max_num_steps", "is -1, but data.use_multiple_dataloader never ends. Give a bound.")
 
 
-def _rewards(grpo: GrpoConfig) -> Iterator[Problem]:
+def _grpo(grpo: GrpoConfig) -> Iterator[Problem]:
+    estimator = grpo.adv_estimator
+    alone = estimator.name == "reinforce_plus_plus" and not (
+        estimator.minus_baseline or grpo.use_dynamic_sampling
+    )
+    if grpo.num_generations_per_prompt == 1 and not alone:
+        message = "is 1, but GRPO learns by comparing replies to the same prompt. Give 2 or more."
+        yield Problem("grpo.num_generations_per_prompt", message)
     low, high = grpo.advantage_clip_low, grpo.advantage_clip_high
     if low is not None and high is not None and low >= high:
         yield Problem(
             "grpo.advantage_clip_low", f"should be below grpo.advantage_clip_high, which is {high}."
         )
-    scaling = grpo.reward_scaling
+    if grpo.batch_multiplier != 1 and not grpo.use_dynamic_sampling:
+        yield Problem(
+            "grpo.batch_multiplier", "needs grpo.use_dynamic_sampling=true. Set that, or this to 1."
+        )
+    elif grpo.prompts_per_draw * grpo.dynamic_sampling_max_gen_batches < grpo.num_prompts_per_step:
+        yield Problem("grpo.batch_multiplier", "is too low for a step ever to fill. Raise it.")
+    if estimator.name == "gdpo" and grpo.reward_shaping.enabled:
+        message = "changes the total, which GDPO does not read. Turn it off, and add a reward for length."
+        yield Problem("grpo.reward_shaping.enabled", message)
+
+
+def _scaling(scaling: RewardScalingConfig, stem: str) -> Iterator[Problem]:
     if scaling.enabled and scaling.source_min >= scaling.source_max:
-        message = f"should be below grpo.reward_scaling.source_max, which is {scaling.source_max}."
-        yield Problem("grpo.reward_scaling.source_min", message)
+        yield Problem(
+            f"{stem}.source_min", f"should be below {stem}.source_max, which is {scaling.source_max}."
+        )
     if scaling.enabled and scaling.target_min == scaling.target_max:
-        message = "equals grpo.reward_scaling.target_max, so all rewards would be equal. Change one of them."
-        yield Problem("grpo.reward_scaling.target_min", message)
+        message = f"equals {stem}.target_max, so all rewards would be equal. Change one of them."
+        yield Problem(f"{stem}.target_min", message)
 
 
-def _updates(config: Config) -> Iterator[Problem]:
-    replies = config.grpo.num_prompts_per_step * config.grpo.num_generations_per_prompt
-    batch = config.policy.train_global_batch_size
-    step = f"a step's {replies} replies (grpo.num_prompts_per_step x grpo.num_generations_per_prompt)"
-    remedy = f"For one update a step, set policy.train_global_batch_size={replies}"
+def _stopping(config: Config) -> Iterator[Problem]:
+    stem, metric = f"{config.algorithm}.stop_at_validation", config.rollout.stop_at_validation_metric
+    if (metric is None) != (config.rollout.stop_at_validation_threshold is None):
+        yield Problem(f"{stem}_metric", f"goes together with {stem}_threshold. Give both or neither.")
+    elif metric and config.rollout.val_period <= 0:
+        yield Problem(
+            f"{stem}_metric", f"needs validation during the run. Set {config.algorithm}.val_period."
+        )
+    elif metric:
+        yield from unknown_metric(f"{stem}_metric", logged_name(f"val:{metric}"), config.algorithm)
+    if config.ppo and config.ppo.policy_training_start_step >= config.ppo.max_num_steps > 0:
+        message = "is not below ppo.max_num_steps, so the policy would never be trained. Lower it."
+        yield Problem("ppo.policy_training_start_step", message)
+
+
+def _updates(config: Config, batch: int, model: str) -> Iterator[Problem]:
+    name, key = config.algorithm, f"{model}.train_global_batch_size"
+    replies = config.rollout.num_prompts_per_step * config.rollout.num_generations_per_prompt
+    step = f"a step's {replies} replies ({name}.num_prompts_per_step x {name}.num_generations_per_prompt)"
+    remedy = f"For one update a step, set {key}={replies}"
     if replies % batch:
-        yield Problem("policy.train_global_batch_size", f"is {batch}, which does not divide {step}. {remedy}")
-    elif config.loss_fn.force_on_policy_ratio and batch != replies:
+        yield Problem(key, f"is {batch}, which does not divide {step}. {remedy}")
+    elif config.loss_fn.force_on_policy_ratio and batch != replies and model == "policy":
         yield Problem("loss_fn.force_on_policy_ratio", f"needs a single update to take {step}. {remedy}")
 
 
@@ -189,7 +243,7 @@ def _schedule(policy: PolicyConfig) -> Iterator[Problem]:
 
 
 def _restatements(config: Config, tree: Tree) -> Iterator[Problem]:
-    skip = "grpo.skip_reference_policy_logprobs_calculation"
+    skip = f"{config.algorithm}.skip_reference_policy_logprobs_calculation"
     if get(tree, path_of(skip)) and config.loss_fn.reference_policy_kl_penalty:
         yield Problem(skip, f"loss_fn.reference_policy_kl_penalty needs those logprobs. Set {skip}=false")
     for name in ("temperature", "top_k", "top_p"):

@@ -4,20 +4,29 @@ import re
 
 from pydantic import Field, field_validator
 
+from coppice.config.algorithms import SECTIONS
 from coppice.config.data import DataConfig
 from coppice.config.env import EnvConfig
 from coppice.config.evaluation import EvalConfig
-from coppice.config.grpo import GrpoConfig, LossConfig
 from coppice.config.ignored import unselected_blocks
 from coppice.config.logger import LoggerConfig
 from coppice.config.loop import LoopConfig
+from coppice.config.loss import LossConfig
 from coppice.config.metrics import MetricCheck
 from coppice.config.policy import PolicyConfig
+from coppice.config.rl import (
+    DistillationConfig,
+    GrpoConfig,
+    PpoConfig,
+    RewardConfig,
+    RolloutConfig,
+    ValueLossConfig,
+)
 from coppice.config.section import Section, key
-from coppice.config.supervised import SECTIONS, DpoConfig, RmConfig, SftConfig, SupervisedConfig
+from coppice.config.supervised import DpoConfig, RmConfig, SftConfig, SupervisedConfig
 from coppice.config.tree import Tree, path_of, remove
 
-ALGORITHMS = ("grpo", *SECTIONS)
+TEACHER_KEYS = ("model_name", "hf_config_overrides", "precision", "tokenizer")
 
 
 class CheckpointingConfig(Section):
@@ -63,10 +72,15 @@ class ClusterConfig(Section):
 class Config(Section):
     grpo: GrpoConfig = GrpoConfig()
     loss_fn: LossConfig = LossConfig()
+    ppo: PpoConfig | None = None
+    value_loss_fn: ValueLossConfig = ValueLossConfig()
+    distillation: DistillationConfig | None = None
     sft: SftConfig | None = None
     dpo: DpoConfig | None = None
     rm: RmConfig | None = None
     policy: PolicyConfig = PolicyConfig()
+    value: PolicyConfig | None = None
+    teacher: PolicyConfig | None = None
     data: DataConfig = DataConfig.model_validate({})
     env: dict[str, EnvConfig] = Field(default_factory=dict)  # only the blocks that a dataset names
     logger: LoggerConfig = LoggerConfig()
@@ -77,7 +91,7 @@ class Config(Section):
 
     @property
     def algorithm(self) -> str:
-        return next((name for name in SECTIONS if getattr(self, name)), "grpo")
+        return next(name for name in reversed(SECTIONS) if getattr(self, name))
 
     @property
     def supervised(self) -> SupervisedConfig | None:
@@ -86,7 +100,37 @@ class Config(Section):
     @property
     def loop(self) -> LoopConfig:
         """The algorithm's own section."""
-        return self.supervised or self.grpo
+        return self.supervised or self.rollout
+
+    @property
+    def rollout(self) -> RolloutConfig:
+        return self.ppo or self.distillation or self.grpo
+
+    @property
+    def rewarding(self) -> RewardConfig:
+        """Under distillation, the defaults, which change no reward."""
+        return self.ppo or self.grpo
+
+    @property
+    def estimator(self) -> str | None:
+        """The name of what turns rewards into advantages, if anything does."""
+        return None if self.supervised or self.distillation else (self.ppo or self.grpo).adv_estimator.name
+
+    @property
+    def kl_in_reward(self) -> float:
+        """The weight of the KL that the estimator takes from each token's reward."""
+        moved = self.loss_fn.use_kl_in_reward and self.estimator in ("gae", "reinforce_plus_plus")
+        return self.loss_fn.reference_policy_kl_penalty * moved
+
+    @property
+    def uses_reference(self) -> bool:
+        """Whether every step needs the starting policy."""
+        return bool(self.estimator and (self.loss_fn.kl_in_loss or self.kl_in_reward))
+
+    @property
+    def reward_models(self) -> dict[str, PolicyConfig]:
+        """By environment, those that any training, validation or default entry uses."""
+        return {name: block.reward_model for name, block in self.env.items() if block.reward_model}
 
     @property
     def on_pairs(self) -> bool:
@@ -97,14 +141,15 @@ class Config(Section):
         """How many rows of data a step takes, and the key that says so."""
         if self.supervised:
             return self.policy.train_global_batch_size, "policy.train_global_batch_size"
-        return self.grpo.num_prompts_per_step, "grpo.num_prompts_per_step"
+        drawn = self.grpo.prompts_per_draw if self.grpo.use_dynamic_sampling else None
+        return drawn or self.rollout.num_prompts_per_step, f"{self.algorithm}.num_prompts_per_step"
 
     @property
     def evaluation(self) -> tuple[EvalConfig, int, int]:
         """The `eval` section, the replies to each prompt, and the seed."""
         settings = self.eval or EvalConfig()
-        samples = settings.num_tests_per_prompt or self.grpo.val_num_generations_per_prompt
-        return settings, samples, self.grpo.seed if settings.seed is None else settings.seed
+        samples = settings.num_tests_per_prompt or self.rollout.val_num_generations_per_prompt
+        return settings, samples, self.loop.seed if settings.seed is None else settings.seed
 
     def env_names(self) -> list[str]:
         """The environments that any training, validation or default entry names."""
@@ -115,4 +160,9 @@ class Config(Section):
         tree = self.model_dump(mode="json")
         for name in unselected_blocks(tree):
             remove(tree, path_of(name))
+        for name in {"value", "teacher"} & tree.keys():
+            tree[name] = Config(policy=getattr(self, name)).in_use()["policy"]
+            del tree[name]["generation"]
+        if self.teacher:
+            tree["teacher"] = {name: tree["teacher"][name] for name in TEACHER_KEYS}
         return tree

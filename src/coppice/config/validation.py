@@ -9,14 +9,14 @@ from typing import Any
 from pydantic import BaseModel, ValidationError
 from pydantic.fields import FieldInfo
 
+from coppice.config.algorithms import SECTIONS
 from coppice.config.evaluation import EvalConfig
 from coppice.config.ignored import BACKEND_ONLY, expand, unselected_blocks
 from coppice.config.metrics import MetricCheck
 from coppice.config.optimizer import OPTIMIZERS, SCHEDULERS, SchedulerItem
-from coppice.config.refusals import DORMANT, OTHER_ALGORITHMS, REFUSALS
+from coppice.config.refusals import DORMANT, REFUSALS
 from coppice.config.rules import RESTATED
 from coppice.config.schema import Config
-from coppice.config.supervised import SECTIONS
 from coppice.config.tree import KeyPath, Tree, get, key_of, path_of, remove, within
 from coppice.errors import Problem
 
@@ -48,14 +48,16 @@ _ARGUMENTS = {
     *(key for model in SCHEDULERS.values() for key, _ in schema_keys(model, "policy.scheduler.kwargs.")),
     *(key for key, _ in schema_keys(SchedulerItem, "policy.scheduler.")),
 }
-_KNOWN = _TYPED | _UNTYPED | _UNTYPED_BLOCKS | _ARGUMENTS | {"defaults", *OTHER_ALGORITHMS}
+_KNOWN = _TYPED | _UNTYPED | _UNTYPED_BLOCKS | _ARGUMENTS | {"defaults"}
 
 
 def validate(tree: Tree) -> tuple[Config, list[Problem]]:
-    """Type all but `env`. A bad value gives way to its default, so that the rest can still be checked."""
+    """Type all but `env` and other models. A bad value gives way to its default, so the rest is checked."""
     problems: list[Problem] = []
     strays: list[KeyPath] = []
-    sections = {str(name): section for name, section in tree.items() if name != "env"}
+    sections = {
+        str(name): section for name, section in tree.items() if name not in ("env", "value", "teacher")
+    }
     typed = _typed_part(sections, (), problems, strays)
     while True:
         try:

@@ -4,7 +4,7 @@ import math
 import re
 import sys
 from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import PurePath
 from typing import Any
@@ -44,11 +44,17 @@ class Data:
 
 
 def build_data(
-    config: Config, chat: Chat, *, train: Any = None, validation: Any = None, training: bool = True
+    config: Config,
+    chat: Chat,
+    *,
+    train: Any = None,
+    validation: Any = None,
+    training: bool = True,
+    tools: Mapping[str, Any] | None = None,
 ) -> Data:
     """Read and check every dataset. Rows given as `train` or `validation` replace the recipe's.
 
-    Without `training`, a training entry is read only if it may hold rows out.
+    Without `training`, a training entry is read only if it may hold rows out. `tools` are by environment.
     """
     limit = min(config.data.max_input_seq_length or sys.maxsize, config.policy.generation.max_model_len)
     limit += config.on_pairs  # as in NeMo RL, only a pair may fill the limit
@@ -71,7 +77,7 @@ def build_data(
             reader = (
                 TranscriptReader(entry, chat, limit, config)
                 if config.supervised
-                else Reader(entry, chat, limit)
+                else Reader(entry, chat, limit, tools=(tools or {}).get(entry.env_name))
             )
             for rows in _load(reader, given, _own_columns(entry, config.data)):
                 rows.name = name = _distinct(name or rows.name, [other.name for other in sets[rows.role]])

@@ -12,6 +12,7 @@ from coppice.data.files import BadRow
 from coppice.errors import InputError
 from coppice.types import Message
 
+STAND_IN = "\ue000\ue001"  # private characters, which no template treats specially
 _KEY = "policy.tokenizer"
 _BOS = "{% if not messages[0]['content'].startswith(bos_token) %}{{ bos_token }}{% endif %}"
 _BARE = "{% for message in messages %}{{ message['content'] }}{% endfor %}"
@@ -51,7 +52,8 @@ class Chat:
         self._template_kwargs = dict(template_kwargs or {})
         if tokenizer.pad_token is None:
             tokenizer.pad_token = tokenizer.eos_token
-        if not tokenizer.chat_template:
+        self.improvised = not tokenizer.chat_template
+        if self.improvised:
             tokenizer.chat_template = _with_bos(_LINES, tokenizer)
             self.notes.append(
                 "The tokenizer has no chat template, so each message is shown as a line of plain text. "
@@ -107,6 +109,21 @@ class Chat:
         while len(tokens) > 1 and tokens[-1] == pad:
             tokens.pop()
         return tokens
+
+    def continuation(
+        self, messages: Sequence[Message], observation: Sequence[Message], tools: Any, stopped: bool
+    ) -> list[int]:
+        """What follows the reply that ends `messages`, up to the next one. That reply is not encoded again.
+
+        If it `stopped` at a token of its own, the template's is left out.
+        """
+        stand_in = {"role": "assistant", "content": STAND_IN}
+        _, found, text = self.render([*messages[:-1], stand_in, *observation], tools).rpartition(STAND_IN)
+        if not found:
+            raise BadRow("the chat template leaves out the reply before it.")
+        stops = self.tokenizer.convert_ids_to_tokens(self.stop_token_ids) if stopped else ()
+        closer = next((stop for stop in stops if text.lstrip().startswith(stop)), "")
+        return self.encode(text[text.index(closer) :])[bool(closer) :]
 
     def decode(self, tokens: Sequence[int]) -> str:
         return self.tokenizer.decode(tokens, skip_special_tokens=True, clean_up_tokenization_spaces=False)

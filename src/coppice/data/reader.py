@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable
 from string import Formatter
+from typing import Any
 
 from coppice.config.data import DataEntry
 from coppice.data.cells import Skip, without_nulls
@@ -18,7 +19,11 @@ TOO_LONG = "too long"
 class Reader:
     """Applies an entry's layout, prompt file and system prompt. Rows need fewer than `limit` tokens."""
 
-    def __init__(self, entry: DataEntry, chat: Chat, limit: int, pairs: bool = False) -> None:
+    def __init__(
+        self, entry: DataEntry, chat: Chat, limit: int, pairs: bool = False, tools: Any = None
+    ) -> None:
+        """`tools` are the environment's, which take the place of any that a row lists."""
+        self._tools = tools
         layout = choose_layout(entry, pairs)
         if layout is None:
             holds, needs = ("chats", "preference pairs") if pairs else ("preference pairs", "chats")
@@ -77,7 +82,10 @@ class Reader:
         return messages
 
     def tokens(self, example: Example) -> list[int]:
-        return self._chat.prompt_tokens(self.messages(example), example.tools)
+        return self._chat.prompt_tokens(self.messages(example), self.tools(example))
+
+    def tools(self, example: Example) -> Any:
+        return self._tools or example.tools
 
     def _count(self, example: Example) -> int:
         return len(self.tokens(example))

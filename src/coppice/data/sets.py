@@ -196,7 +196,16 @@ def rows_text(count: int, kind: str = "row") -> str:
 class PromptSet(RowSet[Prompt]):
     def _item(self, row: int, example: Example, columns: Row) -> Prompt:
         tokens, messages = self._reader.tokens(example), self._reader.messages(example)
-        return Prompt(self.name, row, messages, tokens, example.answer, columns, self.env_name)
+        return Prompt(
+            self.name,
+            row,
+            messages,
+            tokens,
+            example.answer,
+            columns,
+            self.env_name,
+            self._reader.tools(example),
+        )
 
 
 class TranscriptSet(RowSet[Transcript]):

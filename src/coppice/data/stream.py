@@ -43,7 +43,7 @@ class PromptStream:
         self._batches_per_step = self._size // batch_size
         self._records: dict[str, Any] = {}
         self.steps: int | None = None  # the bound that epochs set; multiple dataloaders never end
-        if not settings.use_multiple_dataloader:
+        if not settings.use_multiple_dataloader and config.loop.max_num_epochs > 0:
             self.steps = len(self._loaders["train"]) * config.loop.max_num_epochs
 
     def _check_loaders(self, data: Data, config: Config) -> int:

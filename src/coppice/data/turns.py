@@ -10,11 +10,10 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 from coppice.data.cells import Skip
-from coppice.data.chat import Chat
+from coppice.data.chat import STAND_IN, Chat
 from coppice.data.files import BadRow
 from coppice.types import Message, Targets
 
-_STAND_IN = "\ue000"  # a private character, which no template treats specially
 _SETTINGS, _RESULTS = ("system", "developer"), ("tool", "function", "ipython")
 _MAY_FOLLOW = {
     **dict.fromkeys(_SETTINGS, (None, *_SETTINGS)),
@@ -92,8 +91,8 @@ class Turns:
         if whole.startswith(prompt) and (calls or _within(content, whole[len(prompt) :])):
             return prompt, whole[len(prompt) :]
         # The template writes a finished conversation in another way. A stand-in shows where a reply goes.
-        stand_in = [*earlier, {"role": "assistant", "content": _STAND_IN}]
-        before, found, after = self._chat.render(stand_in, tools, open_reply=False).rpartition(_STAND_IN)
+        stand_in = [*earlier, {"role": "assistant", "content": STAND_IN}]
+        before, found, after = self._chat.render(stand_in, tools, open_reply=False).rpartition(STAND_IN)
         if not (found and whole.startswith(before)):
             raise BadRow(
                 "the chat template does not write this reply after its generation prompt, as when it reasons "

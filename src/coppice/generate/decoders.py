@@ -5,11 +5,13 @@ from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from itertools import accumulate, pairwise
 from typing import Any, Protocol
+from weakref import WeakSet
 
 import torch
 from torch import Tensor, nn
 
 from coppice.generate.cohort import Cohort
+from coppice.generate.past import Held, Past
 from coppice.models.language_model import StockModel, TreeModel
 from coppice.models.tree import Path
 
@@ -26,6 +28,7 @@ class Fork:
     prompt: Sequence[int]
     rows: int
     limit: int
+    past: Past | None = None  # of the prompt's beginning
 
 
 class Decoder(Protocol):
@@ -40,6 +43,9 @@ class Decoder(Protocol):
 
     def admit(self, forks: Sequence[Fork]) -> Tensor:
         """Add the forks' rows after the present ones, and return their first logits. [rows, vocabulary]"""
+
+    def past(self, row: int) -> Past | None:
+        """What a later fork needs so as not to compute this row again, if there is room to keep it."""
 
     def retire(self, alive: Sequence[bool]) -> list[int]:
         """Drop finished rows. Returns the rows that remain, in their new order."""
@@ -56,6 +62,7 @@ class TreeDecoder:
         self.capacity = memory_bytes // model.cache_bytes_per_token
         self.row_capacity = MOST_ROWS[model.device.type]
         self.limits: dict[Cohort, int] = {}
+        self.held: WeakSet[Held] = WeakSet()  # by episodes between their turns
 
     def running(self) -> AbstractContextManager[None]:
         return self.model.products.frozen(self.model.dtype)
@@ -65,14 +72,16 @@ class TreeDecoder:
 
     def admissible(self, waiting: Sequence[Fork]) -> int:
         running = sum(map(len, self.limits))
-        free = self.capacity - sum(
+        free = self.capacity - sum(each.tokens for each in self.held)
+        free -= sum(
             len(cohort.lengths) * cohort.width + len(cohort) * limit for cohort, limit in self.limits.items()
         )
         width, count, rows, limit = len(waiting[0].prompt), 0, 0, 0
         for fork in waiting:
             limit = max(limit, fork.limit)
-            if 2 * len(fork.prompt) + 128 < width:
-                return count  # more padding than prompt: the shorter ones get a cohort of their own
+            if 2 * len(fork.prompt) + 128 < width or bool(fork.past) != bool(waiting[0].past):
+                return count  # more padding than prompt, or another kind: those get a cohort of their own
+            width = max(width, len(fork.prompt))
             if (count + 1) * width + (rows + fork.rows) * limit > free:
                 break
             if running + rows + fork.rows > self.row_capacity:
@@ -84,7 +93,10 @@ class TreeDecoder:
         return count if count == len(waiting) or 3 * rows >= running else 0
 
     def admit(self, forks: Sequence[Fork]) -> Tensor:
-        cohort = Cohort(self.model, [len(fork.prompt) for fork in forks], [fork.rows for fork in forks])
+        if forks[0].past:
+            return self._resume(forks)
+        owners = [index for index, fork in enumerate(forks) for _ in range(fork.rows)]
+        cohort = Cohort(self.model, [len(fork.prompt) for fork in forks], owners)
         states: dict[int, Tensor] = {}
         paths = [Path(fork.prompt, [len(fork.prompt) - 1]) for fork in forks]
         for prefill in self.model.passes(paths, PREFILL_TOKENS, keep=True):
@@ -92,6 +104,24 @@ class TreeDecoder:
             states.update(zip(prefill.indices, prefill.states, strict=True))
         self.limits[cohort] = max(fork.limit for fork in forks)
         return self.model.head(torch.stack([states[index] for index in range(len(forks))]))[cohort.owners]
+
+    def _resume(self, forks: Sequence[Fork]) -> Tensor:
+        pasts = [fork.past for fork in forks if fork.past]
+        added = [fork.prompt[past.tokens :] for fork, past in zip(forks, pasts, strict=True)]
+        cohort = Cohort.resuming(self.model, pasts, [*map(len, added)])
+        self.limits[cohort] = cohort.generated + max(fork.limit for fork in forks)
+        passes: dict[int, dict[int, Sequence[int]]] = {}
+        for row, end in enumerate(accumulate(map(len, added))):
+            passes.setdefault(end // PREFILL_TOKENS, {})[row] = added[row]
+        return self.model.head(torch.cat([cohort.extend(rows) for rows in passes.values()]))
+
+    def past(self, row: int) -> Past | None:
+        cohort, span = next((cohort, span) for cohort, span in self._spans() if row < span.stop)
+        if sum(each.tokens for each in self.held) + cohort.width + cohort.generated > self.capacity // 2:
+            return None
+        past = cohort.past(row - span.start)
+        self.held |= {past.prompt, past.own}
+        return past
 
     def retire(self, alive: Sequence[bool]) -> list[int]:
         order = [span.start + row for cohort, span in self._spans() for row in cohort.retire(alive[span])]
@@ -148,6 +178,9 @@ class StockDecoder:
         (fork,) = forks
         self.live, self.cache, self.rows, self.length = list(range(fork.rows)), None, fork.rows, 0
         return self._forward(self.model.tensor([fork.prompt] * fork.rows))
+
+    def past(self, row: int) -> Past | None:
+        return None
 
     def retire(self, alive: Sequence[bool]) -> list[int]:
         order = [row for row, kept in enumerate(alive) if kept]

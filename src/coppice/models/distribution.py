@@ -14,6 +14,9 @@ CHUNKS_KEPT = 8
 # A nucleus is nearly always among this many tokens, and finding them is far cheaper than a sort.
 NUCLEUS_GUESS = 512
 
+# Some tokens' logits, and what was given for each of them -> a little about each.
+Reading = Callable[[Tensor, Tensor], Tensor]
+
 
 @dataclass(frozen=True)
 class Distribution:
@@ -29,6 +32,15 @@ class Distribution:
 
     def scaled(self, logits: Tensor) -> Tensor:
         return logits.float() if self.temperature in (0, 1) else logits.float() / self.temperature
+
+    def of_targets(self, logits: Tensor, targets: Tensor) -> Tensor:
+        """Each target's filtered and unfiltered logprob. [tokens, vocabulary], [tokens] -> [tokens, 2]"""
+        if not self.top_k and self.top_p >= 1:
+            return _Picked.apply(self.scaled(logits), targets[:, None]).expand(-1, 2)
+        unfiltered = self.unfiltered(logits)
+        return torch.cat(
+            [x.gather(-1, targets[:, None]) for x in (self.filtered(unfiltered), unfiltered)], -1
+        )
 
     def filtered(self, logprobs: Tensor) -> Tensor:
         """Logprobs renormalised over the kept tokens and -inf elsewhere; the same tensor if all are kept."""
@@ -73,27 +85,19 @@ class _Picked(torch.autograd.Function):
         return probabilities.mul_(-gradient).scatter_add_(-1, targets, gradient), None
 
 
-def target_logprobs(
-    head: Callable[[Tensor], Tensor],
-    states: Tensor,
-    targets: Tensor,
-    distribution: Distribution,
-    vocabulary: int,
-) -> Logprobs:
-    """Each target's logprob, holding only a few chunks of logits at once. [tokens, width], [tokens]"""
+def by_chunks(
+    head: Callable[[Tensor], Tensor], states: Tensor, reading: Reading, given: Tensor, vocabulary: int
+) -> Tensor:
+    """The reading of each token's logits, holding only a few chunks of them at once."""
 
-    def of_chunk(states: Tensor, targets: Tensor) -> Tensor:
-        if not distribution.top_k and distribution.top_p >= 1:
-            return _Picked.apply(distribution.scaled(head(states)), targets).expand(-1, 2)
-        unfiltered = distribution.unfiltered(head(states))
-        return torch.cat([x.gather(-1, targets) for x in (distribution.filtered(unfiltered), unfiltered)], -1)
+    def of_chunk(states: Tensor, given: Tensor) -> Tensor:
+        return reading(head(states), given)
 
-    count = -(-len(targets) * vocabulary // CHUNK_LOGITS)
-    chunks = zip(states.chunk(count), targets[:, None].chunk(count), strict=True)
+    count = -(-len(given) * vocabulary // CHUNK_LOGITS)
     results = [
         checkpoint(of_chunk, *chunk, use_reentrant=False)
         if index >= CHUNKS_KEPT and torch.is_grad_enabled()
         else of_chunk(*chunk)
-        for index, chunk in enumerate(chunks)
+        for index, chunk in enumerate(zip(states.chunk(count), given.chunk(count), strict=True))
     ]
-    return Logprobs(*torch.cat(results).unbind(-1))
+    return torch.cat(results)

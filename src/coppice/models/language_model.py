@@ -69,7 +69,7 @@ class LanguageModel(ABC):
                 layer.forward = partial(checkpoint, layer.forward, use_reentrant=False)
 
     def allocate_gradients(self) -> None:
-        """Layers add into these. Made now, they do not lie among the activations and split up their memory."""
+        """Layers add into these. Made now, they do not lie among the activations and split their memory."""
         for parameter in self.module.parameters():
             if parameter.requires_grad and parameter.grad is None:
                 parameter.grad = torch.zeros_like(parameter)

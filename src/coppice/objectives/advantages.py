@@ -1,36 +1,89 @@
-"""From a group's rewards to its advantages."""
+"""From rewards to advantages that are the same for all of an episode's tokens."""
 
 import math
 from collections.abc import Sequence
 
-from coppice.config import GrpoConfig
+from coppice.config import GrpoConfig, RewardConfig
+from coppice.errors import RunError
 from coppice.types import Episode, Group
 
 _SPREAD_OFFSET = 1e-6
 _ROUNDING = 1e-12
 
 
-def shaped_reward(episode: Episode, config: GrpoConfig) -> float | None:
+def scaled_reward(reward: float, config: RewardConfig) -> float:
+    scaling = config.reward_scaling
+    if not scaling.enabled:
+        return reward
+    offset = _clamp(reward, scaling.source_min, scaling.source_max) - scaling.source_min
+    slope = (scaling.target_max - scaling.target_min) / (scaling.source_max - scaling.source_min)
+    return scaling.target_min + offset * slope
+
+
+def shaped_reward(episode: Episode, config: RewardConfig) -> float | None:
     """The reward that is trained on: scaled, then penalised for length. None if unscored."""
-    reward, scaling, shaping = episode.feedback.reward, config.reward_scaling, config.reward_shaping
-    if reward is None:
+    if episode.feedback.reward is None:
         return None
-    if scaling.enabled:
-        offset = _clamp(reward, scaling.source_min, scaling.source_max) - scaling.source_min
-        slope = (scaling.target_max - scaling.target_min) / (scaling.source_max - scaling.source_min)
-        reward = scaling.target_min + offset * slope
+    reward, shaping = scaled_reward(episode.feedback.reward, config), config.reward_shaping
     if not shaping.enabled:
         return reward
     if shaping.stop_properly_penalty_coef is not None:
         cut_off = episode.sample.stop_reason == "length"
         return reward * shaping.stop_properly_penalty_coef if cut_off else reward
-    excess = len(episode.sample.tokens) - (shaping.max_response_length - shaping.overlong_buffer_length)
+    excess = episode.turns[0] - (shaping.max_response_length - shaping.overlong_buffer_length)
     return reward - max(excess, 0) * shaping.overlong_buffer_penalty / shaping.overlong_buffer_length
 
 
+def has_spread(group: Group, config: RewardConfig) -> bool:
+    """Whether dynamic sampling keeps it. A penalty for length alone does not count."""
+    rewards = (episode.feedback.reward for episode in group.episodes)
+    return not _all_equal([scaled_reward(reward, config) for reward in rewards if reward is not None])
+
+
 def group_advantages(group: Group, config: GrpoConfig) -> list[float | None]:
-    """One advantage per episode. An unscored episode gets None and moves no sibling's baseline."""
+    """GRPO's, one for each episode. An unscored episode gets None and moves no sibling's baseline."""
+    return _clamped(_relative([shaped_reward(episode, config) for episode in group.episodes], config), config)
+
+
+def decoupled_advantages(groups: Sequence[Group], config: GrpoConfig) -> list[list[float | None]]:
+    """GDPO's: the weighted sum of each reward's own advantages, standardised over the step."""
+    totals: list[list[float | None]] = []
+    for group in groups:
+        parts = [None if x.feedback.reward is None else x.feedback.parts for x in group.episodes]
+        names = sorted({name for own in parts for name in own or ()})
+        weights = config.adv_estimator.reward_weights or [1.0] * len(names)
+        if names and len(weights) != len(names):
+            message = f"grpo.adv_estimator.reward_weights has {len(weights)} weights for {', '.join(names)}."
+            raise RunError(message)
+        columns = [
+            _relative(
+                [None if own is None else scaled_reward(own.get(name, 0.0), config) for own in parts], config
+            )
+            for name in names
+        ]
+        totals.append(
+            [
+                None
+                if own is None
+                else math.fsum(w * (x[at] or 0.0) for w, x in zip(weights, columns, strict=False))
+                for at, own in enumerate(parts)
+            ]
+        )
+    mean, spread = _mean_and_spread([x for row in totals for x in row if x is not None] or [0.0])
+    return [
+        _clamped([None if x is None else (x - mean) / (spread or 1) for x in row], config) for row in totals
+    ]
+
+
+def centred_rewards(group: Group, config: GrpoConfig) -> list[float | None]:
+    """What REINFORCE++ gives each token before the KL and whitening."""
     rewards = [shaped_reward(episode, config) for episode in group.episodes]
+    scored = [reward for reward in rewards if reward is not None]
+    mean = _mean_and_spread(scored)[0] if scored and config.adv_estimator.minus_baseline else 0.0
+    return [None if reward is None else reward - mean for reward in rewards]
+
+
+def _relative(rewards: Sequence[float | None], config: GrpoConfig) -> list[float | None]:
     estimator = config.adv_estimator
     advantages = iter(
         relative_rewards(
@@ -39,8 +92,14 @@ def group_advantages(group: Group, config: GrpoConfig) -> list[float | None]:
             normalize=estimator.normalize_rewards,
         )
     )
-    low, high = config.advantage_clip_low, config.advantage_clip_high
-    return [None if reward is None else _clamp(next(advantages), low, high) for reward in rewards]
+    return [None if reward is None else next(advantages) for reward in rewards]
+
+
+def _clamped(advantages: Sequence[float | None], config: GrpoConfig) -> list[float | None]:
+    return [
+        None if x is None else _clamp(x, config.advantage_clip_low, config.advantage_clip_high)
+        for x in advantages
+    ]
 
 
 def relative_rewards(rewards: list[float], *, leave_one_out: bool, normalize: bool) -> list[float]:

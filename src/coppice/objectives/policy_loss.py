@@ -14,7 +14,7 @@ from torch import Tensor
 from coppice.config import LossConfig
 from coppice.objectives.sums import LossSums, loss_metrics
 
-__all__ = ["LossSums", "Replies", "loss_denominator", "loss_metrics", "policy_loss", "uses_reference"]
+__all__ = ["LossSums", "Replies", "loss_denominator", "loss_metrics", "policy_loss"]
 
 
 @dataclass
@@ -31,11 +31,6 @@ class Replies:
         """On each token, the sum of `values` over its reply."""
         # Unlike plain indexing, index_select has a deterministic backward on a CPU with several threads.
         return torch.zeros_like(values).index_add(0, self.sequence, values).index_select(0, self.sequence)
-
-
-def uses_reference(config: LossConfig) -> bool:
-    """Whether the loss has a KL term, and so needs `Replies.reference`."""
-    return config.reference_policy_kl_penalty != 0 and not config.use_kl_in_reward
 
 
 def loss_denominator(lengths: Sequence[int], config: LossConfig) -> float:
@@ -62,7 +57,7 @@ def policy_loss(logprobs: Tensor, unfiltered: Tensor, replies: Replies, config: 
     weights, out_of_bounds = _importance_weights(old - replies.sampler, per_reply, replies, config)
     if config.use_importance_sampling_correction:
         cost = cost * weights
-    kl = _reference_kl(unfiltered, replies, config) if uses_reference(config) else torch.zeros_like(old)
+    kl = _reference_kl(unfiltered, replies, config) if config.kl_in_loss else torch.zeros_like(old)
 
     sums = LossSums(((cost + config.reference_policy_kl_penalty * kl) * share).sum())
     sums.add_mean("kl_penalty", kl, share)

@@ -24,6 +24,7 @@ _STEP_FIGURES = {
     "train/reward": "reward {:.3f}",
     "train/mean_gen_tokens_per_sample": "length {:.0f}",
     "train/kl_penalty": "KL {:.4f}",
+    "train/critic/loss": "critic {:.4f}",
     "train/token_mult_prob_error": "sampler error {:.4f}",
 }
 _PHASE_SECONDS = {
@@ -100,7 +101,12 @@ class Console:
         self._bars.update(self._run_bar, completed=step)
         self._bars.update(self._phase_bar, visible=False)
         total = str(self._total_steps)
-        figures = _cells(_STEP_FIGURES, metrics) or _cells(_SUPERVISED_FIGURES, metrics)
+        figures = _cells(_STEP_FIGURES, metrics)
+        figures += (
+            []
+            if "train/advantages/sum" in metrics or "train/kl_penalty" in metrics
+            else _cells(_SUPERVISED_FIGURES, metrics)
+        )
         cells = [f"step {step:>{len(total)}}/{total}", *figures]
         if (seconds := metrics.get("timing/train/total_step_time")) is not None:
             phases = ", ".join(_cells(_PHASE_SECONDS, metrics))

@@ -68,7 +68,7 @@ def _no_signal(history: _History) -> str | None:
         f"same, so the reward teaches the model nothing. {cause}\n"
         "Likely causes: the task is too hard or too easy for this model; the reward ignores the reply or "
         "cannot find the answer in it (see `extracted` in rollouts.jsonl); or the replies are too alike "
-        "(raise policy.generation.temperature or grpo.num_generations_per_prompt)."
+        "(raise policy.generation.temperature or num_generations_per_prompt)."
     )
 
 

@@ -11,13 +11,17 @@ PerEpisode = Sequence[Sequence[float | None]]  # [groups][episodes], None where 
 _Figures = dict[str, float | None]
 
 
-def rollout_metrics(groups: Sequence[Group], rewards: PerEpisode, advantages: PerEpisode) -> dict[str, float]:
+def rollout_metrics(
+    groups: Sequence[Group], rewards: PerEpisode, advantages: PerEpisode | None
+) -> dict[str, float]:
     """The pooled `train/` figures, and `train-<dataset>/` ones. `rewards` are after scaling and shaping."""
-    pooled = _training(groups, rewards, advantages) | _lengths(groups) | _advantages(advantages)
-    metrics = _named("train", pooled | _baselines(rewards))
+    pooled = _training(groups, rewards, advantages or ()) | _lengths(groups)
+    metrics = _named("train", pooled | (_advantages(advantages) | _baselines(rewards) if advantages else {}))
     for dataset, members in _by_dataset(groups).items():
         figures = _training(
-            [groups[i] for i in members], [rewards[i] for i in members], [advantages[i] for i in members]
+            [groups[i] for i in members],
+            [rewards[i] for i in members],
+            [advantages[i] for i in members] if advantages else (),
         )
         metrics |= _named(f"train-{dataset}", figures)
     return metrics
@@ -64,14 +68,24 @@ def _outcomes(groups: Sequence[Group]) -> _Figures:
 
 def _lengths(groups: Sequence[Group]) -> _Figures:
     replies = _reply_lengths(groups)
-    prompts = [len(group.prompt.tokens) for group in groups for _ in group.episodes]
-    stops = [episode.sample.stop_reason for group in groups for episode in group.episodes]
+    prompts = [
+        (x.targets.positions or [len(x.targets.tokens)])[0] for group in groups for x in group.episodes
+    ]
+    episodes = [episode for group in groups for episode in group.episodes]
+    totals, turns = [len(x.targets.tokens) for x in episodes], [len(x.turns) for x in episodes]
     return {
         "mean_prompt_length": _mean(prompts),
         "max_gen_tokens_per_sample": max(replies, default=None),
-        "mean_total_tokens_per_sample": _mean(map(sum, zip(prompts, replies, strict=True))),
-        "total_num_tokens": sum(prompts) + sum(replies),
-        "natural_termination_rate": _mean(stop != "length" for stop in stops),
+        "mean_total_tokens_per_sample": _mean(totals),
+        "total_num_tokens": sum(totals),
+        "mean_env_tokens_per_sample": (sum(totals) - sum(prompts) - sum(replies)) / max(len(totals), 1),
+        "natural_termination_rate": _mean(
+            x.sample.stop_reason != "length" and not x.out_of_turns for x in episodes
+        ),
+        "total_turns": sum(turns),
+        "avg_turns_per_sample": _mean(turns),
+        "max_turns_per_sample": max(turns, default=None),
+        "max_turns_reached_rate": _mean(x.out_of_turns for x in episodes),
     }
 
 

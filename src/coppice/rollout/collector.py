@@ -1,18 +1,77 @@
-"""Samples replies to prompts, and has each one scored while the others are still being written."""
+"""Plays episodes side by side, and has each one scored while the others are still being written."""
 
-from collections.abc import Sequence
-from concurrent.futures import Future
+import zlib
+from collections.abc import Callable, Mapping, Sequence
+from concurrent import futures
 from contextlib import closing
-from typing import Literal
+from dataclasses import dataclass, replace
+from time import monotonic
+from typing import Any, Literal
 
-from coppice.config import GenerationConfig
+from coppice.config import Config
 from coppice.data import Chat
-from coppice.envs import Environments
+from coppice.envs import Environments, Session
 from coppice.generate import Generator, Request
 from coppice.report import Console, Stopwatch
-from coppice.types import Episode, Feedback, Group, Message, Prompt, Sample
+from coppice.rollout.episode import Limits, Play, play
+from coppice.types import Episode, Feedback, Group, Message, Prompt
+
+# Conversations, each with its tools -> a score for each, or the reason that it has none.
+Scorer = Callable[[Sequence[tuple[list[Message], Any]]], list[float | str]]
 
 _STREAMS = {"train": 0, "validation": 1}
+# Sampling waits this long for environments' answers, so that batches form alike in every run. Once they have
+# taken longer, it waits for none.
+PATIENCE_SECONDS, PATIENCE_EACH = 0.5, 0.002
+
+
+@dataclass
+class _Player:
+    prompt: Prompt
+    session: Session
+    play: Play
+    episode: Episode | None = None
+    verdict: futures.Future[Feedback] | None = None
+
+
+class _Table:
+    """The episodes under way, and the generator's source of later requests."""
+
+    def __init__(self, console: Console, patient: bool) -> None:
+        self.patient = patient
+        self.askers: list[_Player] = []  # by the number of their request
+        self._console = console
+        self._ready: list[Request] = []
+        self._waiting: dict[futures.Future[Any], tuple[_Player, float]] = {}
+
+    @property
+    def pending(self) -> int:
+        return len(self._ready) + len(self._waiting)
+
+    def advance(self, player: _Player, answer: Any) -> None:
+        try:
+            wanted = player.play.send(answer)
+        except StopIteration as end:
+            player.episode, player.verdict = end.value, player.session.finish(end.value.messages)
+            self._console.advance()
+            return
+        if isinstance(wanted, Request):
+            self.askers.append(player)
+            self._ready.append(wanted)
+        else:
+            self._waiting[wanted] = player, monotonic() + PATIENCE_SECONDS
+
+    def take(self, wait: bool) -> list[Request]:
+        if self.patient and self._waiting:
+            seconds = max(due for _, due in self._waiting.values()) - monotonic()
+            seconds += PATIENCE_EACH * len(self._waiting)
+            self.patient = not futures.wait(self._waiting, max(seconds, 0)).not_done
+        if wait and not self._ready:
+            futures.wait(self._waiting, return_when=futures.FIRST_COMPLETED)  # each has its own deadline
+        for future in [future for future in self._waiting if future.done()]:
+            self.advance(self._waiting.pop(future)[0], future.result())
+        ready, self._ready = self._ready, []
+        return ready
 
 
 class Collector:
@@ -20,17 +79,20 @@ class Collector:
         self,
         generator: Generator,
         environments: Environments,
+        scorers: Mapping[str, Scorer],
         chat: Chat,
-        generation: GenerationConfig,
+        config: Config,
         seed: int,
         console: Console,
     ) -> None:
-        self.generator = generator
-        self.environments = environments
-        self.chat = chat
-        self.generation = generation
-        self.seed = seed
-        self.console = console
+        """`scorers` are the reward models, by environment."""
+        self.generator, self.environments, self.scorers = generator, environments, scorers
+        self.chat, self.seed, self.console = chat, seed, console
+        generation = config.policy.generation
+        self.limits = Limits(
+            config.rollout.max_rollout_turns, generation.max_new_tokens, generation.max_model_len
+        )
+        self._patient = True
 
     def collect(
         self,
@@ -41,31 +103,59 @@ class Collector:
         clock: Stopwatch,
     ) -> list[Group]:
         """A group for each prompt. Its random numbers follow from the run's seed, the split and its id."""
-        requests = [
-            Request(prompt.tokens, samples, self._room(prompt), (self.seed, _STREAMS[split], number))
-            for number, prompt in enumerate(prompts, first_id)
-        ]
-        replies: dict[tuple[int, int], tuple[Sample, list[Message], Future[Feedback]]] = {}
+        table, players = _Table(self.console, self._patient), []
         self.console.phase("sampling" if split == "train" else "validating", len(prompts) * samples)
-        with clock.time("generation"), closing(self.generator.generate(requests)) as finished:
-            for number, index, sample in finished:
-                prompt = prompts[number]
-                messages = [
-                    *prompt.messages,
-                    {"role": "assistant", "content": self.chat.decode(sample.tokens)},
-                ]
-                replies[number, index] = sample, messages, self.environments.submit(prompt, messages)
-                self.console.advance()
-        self.console.phase("scoring", len(replies))
-        episodes = {}
+        with clock.time("generation"):
+            for number, prompt in enumerate(prompts, first_id):
+                seed = (self.seed, _STREAMS[split], number)
+                for index in range(samples):
+                    session = self.environments.open(prompt, zlib.crc32(repr(seed).encode()))
+                    players.append(
+                        _Player(prompt, session, play(prompt, session, self.chat, self.limits, seed, index))
+                    )
+                    table.advance(players[-1], None)
+            with closing(self.generator.generate((), table)) as finished:
+                for number, _, sample in finished:
+                    table.advance(table.askers[number], sample)
+        self._patient = table.patient
         with clock.time("reward_calculation"):
-            for key, (sample, messages, feedback) in replies.items():
-                episodes[key] = Episode(sample, messages, feedback.result())  # it has its own deadline
-                self.console.advance()
+            episodes = self._scored(players)
         return [
-            Group(first_id + number, prompt, [episodes[number, index] for index in range(samples)])
+            Group(first_id + number, prompt, episodes[number * samples : (number + 1) * samples])
             for number, prompt in enumerate(prompts)
         ]
 
-    def _room(self, prompt: Prompt) -> int:
-        return min(self.generation.max_new_tokens, self.generation.max_model_len - len(prompt.tokens))
+    def _scored(self, players: Sequence[_Player]) -> list[Episode]:
+        self.console.phase("scoring", len(players))
+        episodes = []
+        for player in players:
+            if player.episode and player.verdict:
+                verdict = player.verdict.result()  # it has its own deadline
+                episodes.append(
+                    player.episode
+                    if player.episode.feedback.failure
+                    else replace(player.episode, feedback=verdict)
+                )
+                self.console.advance()
+        for name, scorer in self.scorers.items():
+            own = [
+                at
+                for at, x in enumerate(episodes)
+                if players[at].prompt.env_name == name and x.feedback.reward is not None
+            ]
+            scores = scorer([(episodes[at].messages, players[at].prompt.tools) for at in own])
+            for at, score in zip(own, scores, strict=True):
+                episodes[at] = replace(
+                    episodes[at], feedback=_with_score(episodes[at].feedback, score, players[at].prompt)
+                )
+        return episodes
+
+
+def _with_score(feedback: Feedback, score: float | str, prompt: Prompt) -> Feedback:
+    if isinstance(score, str):
+        return replace(
+            feedback, reward=None, failure=f"reward model, row {prompt.row} of {prompt.dataset}: {score}"
+        )
+    return replace(
+        feedback, reward=(feedback.reward or 0.0) + score, parts={**feedback.parts, "reward_model": score}
+    )

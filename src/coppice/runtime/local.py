@@ -5,74 +5,86 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import cached_property
 from pathlib import Path
-from typing import Any
 
-from coppice.checkpoints.format import Checkpoint
-from coppice.config import Config, GenerationConfig
+from coppice.checkpoints.format import OPTIMIZER, STATE, Checkpoint
+from coppice.config import Config, GenerationConfig, PolicyConfig
+from coppice.config.others import speaking_for
 from coppice.data import Chat
 from coppice.generate import Generator, Stopping
 from coppice.models.distribution import Distribution
-from coppice.models.language_model import LanguageModel, StockModel
+from coppice.models.language_model import LanguageModel, StockModel, is_scorer
 from coppice.models.loading import load_model, pick_device
 from coppice.models.lora import load_adapters
 from coppice.models.saving import probe, save_model
-from coppice.objectives.policy_loss import uses_reference
 from coppice.runtime.memory import plan_memory
+from coppice.runtime.reward_model import RewardModel
+from coppice.runtime.specs import Models
 from coppice.train.learner import Learner
 from coppice.train.optimizer import Optimizer
 
+_CRITIC = Path(STATE, "value")
 
-class LocalModel:
-    """The recipe's model, as it is or, for training, as it was at the step that is `resumed`."""
+
+class LocalSampler:
+    """The policy and the reward models."""
 
     def __init__(
-        self, config: Config, model_config: Any, chat: Chat, training: bool, resumed: Checkpoint | None = None
+        self, config: Config, models: Models, training: bool = False, resumed: Path | None = None
     ) -> None:
-        device, policy = pick_device(), config.policy
-        if resumed and not policy.lora:
-            policy = policy.model_copy(update={"model_name": str(resumed.path)})
-        self.config, self._model_config, self._chat = config, model_config, chat
-        self.memory = plan_memory(config, model_config, device, training)
-        self.model = load_model(policy, model_config, device, config.loop.seed, training)
-        if resumed and policy.lora:
-            load_adapters(self.model.adapters, resumed.path)
+        """With `resumed`, the policy is as that folder has it."""
+        self.config, self._models, self._device = config, models, pick_device()
+        self.memory = plan_memory(config, models, self._device, training)
+        self.model = self._load("policy", training, resumed)
+        generation = config.policy.generation
+        self.distribution = Distribution(generation.temperature, generation.top_k, generation.top_p)
         self.notes = _notes(config, self.model)
-
-    @property
-    def distribution(self) -> Distribution:
-        generation = self.config.policy.generation
-        return Distribution(generation.temperature, generation.top_k, generation.top_p)
+        self.scorers = {}
+        for name in config.reward_models:
+            with speaking_for(f"env.{name}"):
+                self.scorers[name] = RewardModel(
+                    models[f"env.{name}"], self._device, self.memory.forward_tokens
+                )
 
     @cached_property
     def generator(self) -> Generator:
-        ends = stopping(self.config.policy.generation, self._chat, self.model)
+        ends = stopping(self.config.policy.generation, self._models["policy"].chat, self.model)
         return Generator(self.model, self.distribution, ends, self.memory.cache_bytes)
 
+    def _load(self, name: str, training: bool = False, resumed: Path | None = None) -> LanguageModel:
+        spec = self._models[name]
+        settings = spec.settings
+        if resumed and not settings.lora:
+            settings = settings.model_copy(update={"model_name": str(resumed)})
+        with speaking_for(name):
+            model = load_model(settings, spec.config, self._device, self.config.loop.seed, training)
+        if resumed and settings.lora:
+            load_adapters(model.adapters, resumed)
+        return model
 
-class LocalRuntime(LocalModel):
+
+class LocalRuntime(LocalSampler):
     def __init__(
-        self, config: Config, model_config: Any, chat: Chat, horizon: int, resumed: Checkpoint | None = None
+        self, config: Config, models: Models, horizon: int, resumed: Checkpoint | None = None
     ) -> None:
         """`horizon` is the number of steps that the learning-rate schedule spans."""
-        super().__init__(config, model_config, chat, True, resumed)
-        self.state_bytes = self.memory.state_bytes
+        super().__init__(config, models, True, resumed.path if resumed else None)
+        self.state_bytes, self._horizon = self.memory.state_bytes, horizon
+        step, saved = (resumed.manifest.step, resumed.path) if resumed else (0, None)
         self.policy = self._learner(self.model, self.distribution)
-        parameters = dict(self.model.module.named_parameters())
-        stride = 2 if config.on_pairs and config.policy.megatron_cfg.enabled else 1  # it counts both sides
-        ticks = resumed.manifest.step if resumed else 0
-        self.optimizer = Optimizer(parameters, config.policy, horizon, ticks, stride)
-        if resumed and resumed.optimizer_files:
-            self.optimizer.load(resumed.optimizer_files)
-        elif resumed:
-            self.notes.append(
-                "The checkpoint has no optimizer state (save_optimizer), so that starts afresh."
-            )
-        self._reference = self._load_start() if self.uses_reference and not self.model.adapters else None
-
-    @property
-    def uses_reference(self) -> bool:
-        """Whether every step needs the starting policy."""
-        return not self.config.supervised and uses_reference(self.config.loss_fn)
+        warm_up = config.ppo.policy_training_start_step if config.ppo else 0
+        self.optimizer = self._optimizer(self.model, config.policy, max(step - warm_up, 0), saved)
+        self.critic: tuple[Learner, Optimizer] | None = None
+        if config.value:
+            critic = self._load("value", True, saved and saved / _CRITIC)
+            if not (saved or any(map(is_scorer, models["value"].config.architectures or ()))):
+                for (
+                    parameter
+                ) in critic.module.score.parameters():  # random values would be noise in advantages
+                    parameter.data.zero_()
+            optimizer = self._optimizer(critic, config.value, step, saved and saved / _CRITIC)
+            self.critic = self._learner(critic, self.distribution), optimizer
+        self.teacher = self._learner(self._load("teacher"), self.distribution) if config.teacher else None
+        self._reference = self._load("policy") if config.uses_reference and not self.model.adapters else None
 
     @contextmanager
     def reference(self, untrained: bool = False) -> Iterator[Learner]:
@@ -85,13 +97,10 @@ class LocalRuntime(LocalModel):
         elif self._reference or untrained:
             yield self._learner(self._reference or self.model, whole)
         else:
-            learner = self._learner(self._load_start(), whole)
+            learner = self._learner(self._load("policy"), whole)
             yield learner
             del learner.model
             gc.collect()  # its layers refer to themselves
-
-    def _load_start(self) -> LanguageModel:
-        return load_model(self.config.policy, self._model_config, self.model.device)
 
     def _learner(self, model: LanguageModel, distribution: Distribution) -> Learner:
         train, forward = self.memory.train_tokens, self.memory.forward_tokens
@@ -99,16 +108,37 @@ class LocalRuntime(LocalModel):
             forward = train
         return Learner(model, distribution, train, forward, together=1 + self.config.on_pairs)
 
+    def _optimizer(
+        self, model: LanguageModel, settings: PolicyConfig, steps: int, saved: Path | None
+    ) -> Optimizer:
+        stride = 2 if self.config.on_pairs and settings.megatron_cfg.enabled else 1  # it counts both sides
+        epochs = self.config.ppo.ppo_epochs if self.config.ppo else 1
+        parameters = dict(model.module.named_parameters())
+        optimizer = Optimizer(parameters, settings, self._horizon * epochs, steps * epochs, stride)
+        if saved and (files := sorted((saved / OPTIMIZER).glob("*.safetensors"))):
+            optimizer.load(files)
+        elif saved and model is self.model:
+            self.notes.append(
+                "The checkpoint has no optimizer state (save_optimizer), so that starts afresh."
+            )
+        return optimizer
+
     def probe(self) -> list[float]:
         return probe(self.model)
 
-    def save(self, model_folder: Path, optimizer_folder: Path | None) -> None:
+    def save(self, folder: Path, with_optimizer: bool) -> None:
+        chat = self._models["policy"].chat
         others = () if self.model.scores else sorted(self.generator.stopping.token_ids)
-        stop_ids = dict.fromkeys([*reversed(self._chat.stop_token_ids), *others])
-        save_model(self.model, self._chat.tokenizer, list(stop_ids), model_folder)
-        if optimizer_folder:
-            optimizer_folder.mkdir()
-            self.optimizer.save(optimizer_folder / "part-0.safetensors")
+        stop_ids = list(dict.fromkeys([*reversed(chat.stop_token_ids), *others]))
+        trained = {
+            folder: (self.policy, self.optimizer),
+            **({folder / _CRITIC: self.critic} if self.critic else {}),
+        }
+        for place, (learner, optimizer) in trained.items():
+            save_model(learner.model, chat.tokenizer, stop_ids, place)
+            if with_optimizer:
+                (place / OPTIMIZER).mkdir()
+                optimizer.save(place / OPTIMIZER / "part-0.safetensors")
 
 
 def stopping(generation: GenerationConfig, chat: Chat, model: LanguageModel) -> Stopping:

@@ -11,7 +11,7 @@ import torch
 
 from coppice.config import Config
 from coppice.models.loading import compute_dtype, count_parameters
-from coppice.objectives.policy_loss import uses_reference
+from coppice.runtime.specs import Models
 
 # A CPU's products are at full speed well below this, and larger passes only leave its caches.
 CPU_ACTIVATION_BYTES = 0.36e9
@@ -22,7 +22,7 @@ PASS_TOKENS = range(256, 32768)
 @dataclass(frozen=True)
 class MemoryPlan:
     parameters: int
-    state_bytes: int  # weights, gradients, optimizer state and the reference model
+    state_bytes: int  # weights, gradients, optimizer state and the other models
     activation_bytes: int
     cache_bytes: int  # the most that the sampler's keys and values may take
     device_bytes: int
@@ -30,11 +30,15 @@ class MemoryPlan:
     forward_tokens: int
 
 
-def plan_memory(config: Config, model_config: Any, device: torch.device, training: bool) -> MemoryPlan:
-    policy = config.policy
-    parameters, adapters = count_parameters(policy, model_config)
-    copies = 4 + (not config.supervised and uses_reference(config.loss_fn))
-    state = 4 * (parameters * (copies if training and not adapters else 1) + 4 * adapters * training)
+def plan_memory(config: Config, models: Models, device: torch.device, training: bool) -> MemoryPlan:
+    policy, model_config, state = config.policy, models["policy"].config, 0
+    counts = {name: count_parameters(spec.settings, spec.config) for name, spec in models.items()}
+    for name, (weights, adapters) in counts.items():
+        if not (training and name in ("policy", "value")):
+            state += 4 * weights
+        else:
+            reference = name == "policy" and config.uses_reference
+            state += 4 * (weights + 4 * adapters if adapters else weights * (4 + reference))
     per_token = compute_dtype(policy, device).itemsize * _activations_per_token(
         model_config.get_text_config(), policy.activation_checkpointing
     )
@@ -50,7 +54,7 @@ def plan_memory(config: Config, model_config: Any, device: torch.device, trainin
     asked = policy.generation.kv_cache_gb
     longest = policy.generation.max_model_len * (1 + config.on_pairs)
     return MemoryPlan(
-        parameters=parameters,
+        parameters=counts["policy"][0],
         state_bytes=state,
         activation_bytes=per_token * max(train_tokens, longest) if training else 0,
         cache_bytes=0 if config.supervised else int(cache if asked is None else asked * 1e9),

@@ -1,0 +1,43 @@
+"""The `loss_fn` section of a recipe."""
+
+from typing import Literal
+
+from coppice.config.section import Section, key
+
+DISTILLATION_KEYS = ("kl_type", "mixed_kl_weight", "zero_outside_topk")
+
+
+class LossConfig(Section):
+    ratio_clip_min: float = key(0.2, "The probability ratio is clipped below at 1 minus this.", ge=0)
+    ratio_clip_max: float = key(0.2, "The probability ratio is clipped above at 1 plus this.", ge=0)
+    ratio_clip_c: float | None = key(None, "Caps the ratio where the advantage is negative.", gt=1)
+    token_level_loss: bool = key(True, "Average over tokens. False: within each reply, then over replies.")
+    sequence_level_importance_ratios: bool = key(False, "GSPO: one ratio for a whole reply.")
+    force_on_policy_ratio: bool = key(False, "Hold the ratio at 1. Needs one update a step.")
+    disable_ppo_ratio: bool = key(False, "REINFORCE: the advantage times the logprob, with no ratio.")
+    use_cispo: bool = key(False, "CISPO: the clipped ratio is a weight with no gradient.")
+    positive_example_nll_weight: float = key(
+        0.0, "PPO: weight of a likelihood term on episodes with a reward above 0.", ge=0
+    )
+
+    reference_policy_kl_penalty: float = key(0.01, "Weight of the KL to the starting model.", ge=0)
+    reference_policy_kl_type: Literal["k1", "k2", "k3"] = key("k3", "The estimator of that KL.")
+    kl_input_clamp_value: float | None = key(20.0, "Bound on the logprob gap that enters the KL.", gt=0)
+    kl_output_clamp_value: float | None = key(10.0, "Bound on each token's KL.", gt=0)
+    use_on_policy_kl_approximation: bool = key(False, "Weight the KL by the trainer-to-sampler ratio.")
+    use_kl_in_reward: bool = key(False, "Move the KL from the loss into GAE or REINFORCE++.")
+
+    use_importance_sampling_correction: bool = key(False, "Weight tokens by the trainer-to-sampler ratio.")
+    truncated_importance_sampling_type: Literal["tis", "icepop", "seq-mask-tis"] | None = key(
+        None, "What happens to a weight out of bounds: it is clipped, zeroed, or its whole reply is zeroed."
+    )
+    truncated_importance_sampling_ratio: float | None = key(None, "Upper bound on that weight.", gt=0)
+    truncated_importance_sampling_ratio_min: float | None = key(None, "Lower bound on that weight.", ge=0)
+
+    kl_type: Literal["forward", "reverse", "mixed"] = key("mixed", "Distillation: which way the KL goes.")
+    mixed_kl_weight: float = key(0.5, "Distillation: the forward KL's share of a mixed one.", ge=0, le=1)
+    zero_outside_topk: bool = key(False, "Distillation: penalise the student's mass outside the top k.")
+
+    @property
+    def kl_in_loss(self) -> bool:
+        return self.reference_policy_kl_penalty != 0 and not self.use_kl_in_reward

@@ -1,0 +1,58 @@
+"""PPO's critic and distillation's teacher, whose blocks are read as `policy` is."""
+
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from coppice.config.ignored import BACKEND_ONLY, expand, unselected_blocks
+from coppice.config.interpolation import resolve
+from coppice.config.policy import PolicyConfig
+from coppice.config.refusals import DORMANT, refused
+from coppice.config.rules import policy_conflicts
+from coppice.config.schema import TEACHER_KEYS, Config
+from coppice.config.tree import Tree, key_of, leaves, merged, within
+from coppice.config.validation import validate
+from coppice.errors import InputError, Problem
+
+
+def other_model(
+    name: str, block: object, config: Config
+) -> tuple[PolicyConfig | None, list[Problem], list[str]]:
+    """The typed block, its problems and its ignored keys. It reads what the policy wrote, at that length."""
+    if not isinstance(block, dict):
+        return None, [Problem(name, "should be a block of keys, such as {model_name: MODEL}.")], []
+    own: Tree = {key: value for key, value in block.items() if key != "generation"}
+    fixed = {
+        "max_total_sequence_length": config.policy.generation.max_model_len,
+        "reward_model_cfg": {"enabled": name == "value"},
+    }
+    tree, derived, problems = resolve({"policy": merged(own, fixed)}, "grpo")
+    typed, invalid = validate(tree)
+    problems += [problem for problem in invalid if problem.key not in derived]
+    keys = [key_of(("policy", *path)) for path, _ in leaves(block)]
+    if name == "teacher":
+        idle = [key for key in keys if not within(key, *(f"policy.{each}" for each in TEACHER_KEYS))]
+    else:
+        problems += [*refused(tree, unselected_blocks(tree)), *policy_conflicts(typed.policy)]
+        unused = [*expand(BACKEND_ONLY), *expand(DORMANT), *unselected_blocks(tree), "policy.generation"]
+        idle = [key for key in keys if within(key, *unused)]
+    return (
+        typed.policy,
+        [_renamed(each, name) for each in problems],
+        [name + key.removeprefix("policy") for key in idle],
+    )
+
+
+@contextmanager
+def speaking_for(name: str) -> Iterator[None]:
+    """Errors raised within name that block's keys, in place of the policy's."""
+    try:
+        yield
+    except InputError as error:
+        raise InputError(_renamed(problem, name) for problem in error.problems) from error.__cause__
+
+
+def _renamed(problem: Problem, name: str) -> Problem:
+    return Problem(
+        *(re.sub(r"(?<![\w/-])policy\.(?=\w)", f"{name}.", x) for x in (problem.key, problem.message))
+    )

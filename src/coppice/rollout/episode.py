@@ -1,0 +1,75 @@
+"""One episode, as a generator that yields what it is waiting for: a reply, or its environment."""
+
+from collections import abc
+from collections.abc import Sequence
+from concurrent.futures import Future
+from dataclasses import dataclass, replace
+from typing import Any
+
+from coppice.data import Chat
+from coppice.data.files import BadRow
+from coppice.envs import Session
+from coppice.generate import Request
+from coppice.types import Episode, Feedback, Prompt, Sample, Targets, Turn
+
+Play = abc.Generator[Request | Future[Turn], Any, Episode]
+
+
+@dataclass(frozen=True)
+class Limits:
+    turns: int
+    reply_tokens: int
+    total_tokens: int
+
+
+def play(
+    prompt: Prompt, session: Session, chat: Chat, limits: Limits, seed: Sequence[int], index: int
+) -> Play:
+    """Returns the episode, whose feedback says only whether it could be played."""
+    messages, tokens, turn = list(prompt.messages), prompt.tokens, Turn()
+    positions: list[int] = []
+    samples: list[Sample] = []
+    past, failure, no_room = None, None, False
+    try:
+        if session.interactive and (turn := (yield session.reset())).observation:
+            messages = list(turn.observation)
+            tokens = chat.prompt_tokens(messages, prompt.tools)
+        while not session.failed and not (no_room := len(tokens) >= limits.total_tokens):
+            last = not session.interactive or len(samples) + 1 == limits.turns
+            room = min(limits.reply_tokens, limits.total_tokens - len(tokens))
+            stream = (*seed, index, len(samples)) if samples else seed
+            sample = yield Request(tokens, 1, room, stream, index, turn.stop_strings, not last, past)
+            past, stopped = sample.past, sample.stop_reason == "stop_token"
+            samples.append(replace(sample, past=None))
+            positions += range(len(tokens), len(tokens) + len(sample.tokens))
+            tokens = tokens + sample.tokens
+            messages.append({"role": "assistant", "content": chat.decode(sample.tokens)})
+            if not session.interactive:
+                break
+            turn = yield session.step(messages, chat.tokenizer.decode(sample.tokens[: -stopped or None]))
+            messages[-1] = turn.reply or messages[-1]
+            if last or not turn.observation:
+                break
+            tokens = tokens + chat.continuation(messages, turn.observation, prompt.tools, stopped)
+            messages += turn.observation if len(tokens) < limits.total_tokens else ()
+    except (BadRow, UnicodeError) as error:
+        failure = (
+            f"its observation cannot be shown: {error if isinstance(error, BadRow) else 'it is not Unicode'}"
+        )
+    if no_room and not samples:
+        failure = "its opening leaves no room for a reply; raise policy.max_total_sequence_length"
+    cut_off = no_room or not samples or any(each.stop_reason == "length" for each in samples)
+    return Episode(
+        Sample(
+            [token for each in samples for token in each.tokens],
+            [logprob for each in samples for logprob in each.logprobs],
+            "length" if cut_off else samples[-1].stop_reason,
+        ),
+        messages,
+        Feedback(None, failure=f"env.{prompt.env_name}, row {prompt.row} of {prompt.dataset}: {failure}")
+        if failure
+        else Feedback(0.0),
+        Targets(tokens[: positions[-1] + 1] if positions else tokens, positions),
+        [len(each.tokens) for each in samples],
+        out_of_turns=len(samples) == limits.turns and bool(turn.observation),
+    )

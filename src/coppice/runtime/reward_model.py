@@ -1,0 +1,73 @@
+"""A sequence classifier that scores conversations, as its own tokenizer and template write them."""
+
+import math
+from collections.abc import Sequence
+from copy import deepcopy
+from typing import Any
+
+import torch
+import transformers
+
+from coppice.data.files import BadRow
+from coppice.models.distribution import Distribution
+from coppice.models.loading import load_model, load_module
+from coppice.runtime.specs import ModelSpec
+from coppice.train.learner import Learner
+from coppice.types import Message, Targets
+
+ENCODER_BATCH = 8
+
+
+class RewardModel:
+    """A decoder computes what conversations share once. An encoder cannot, and takes padded batches."""
+
+    def __init__(self, spec: ModelSpec, device: torch.device, budget: int) -> None:
+        self._spec, text = spec, spec.config.get_text_config()
+        with torch.device("meta"):
+            decoder = hasattr(
+                transformers.AutoModelForSequenceClassification.from_config(deepcopy(spec.config)), "score"
+            )
+        rotary = hasattr(text, "rope_parameters") and decoder
+        limits = (getattr(text, "max_position_embeddings", math.inf), spec.chat.tokenizer.model_max_length)
+        self._longest = math.inf if rotary else min(limits)
+        self._learner, self._encoder = None, None
+        if decoder:
+            budget = min(budget, spec.settings.logprob_token_budget or budget)
+            self._learner = Learner(
+                load_model(spec.settings, spec.config, device), Distribution(), budget, budget
+            )
+        else:
+            self._encoder = load_module(spec.settings.model_name, spec.config, scores=True).to(device).eval()
+
+    def __call__(self, conversations: Sequence[tuple[list[Message], Any]]) -> list[float | str]:
+        encoded = [self._encode(*each) for each in conversations]
+        scores = iter(self._scores([each for each in encoded if not isinstance(each, str)]))
+        found = [each if isinstance(each, str) else next(scores) for each in encoded]
+        return [x if isinstance(x, str) or math.isfinite(x) else f"it gave {x}" for x in found]
+
+    def _encode(self, messages: list[Message], tools: Any) -> dict[str, list[int]] | str:
+        chat = self._spec.chat
+        try:
+            if self._encoder and chat.improvised:  # these are trained on a pair of texts
+                *earlier, reply = (message.get("content") or "" for message in messages)
+                inputs = dict(chat.tokenizer("\n".join(earlier), reply, verbose=False))
+            else:
+                pad = None if self._encoder else self._spec.config.get_text_config().pad_token_id
+                inputs = {"input_ids": chat.scored_tokens(messages, tools, pad)}
+        except BadRow as error:
+            return str(error).replace("policy.tokenizer", "its tokenizer")
+        if len(inputs["input_ids"]) > self._longest:
+            return f"the conversation is longer than its {self._longest:,} positions"
+        return inputs
+
+    @torch.no_grad()
+    def _scores(self, inputs: list[dict[str, list[int]]]) -> list[float]:
+        if self._learner:
+            sequences = [Targets(each["input_ids"], [len(each["input_ids"])]) for each in inputs]
+            return [score.item() for score in self._learner.forward(sequences)]
+        encoder: Any = self._encoder
+        size, pad = self._spec.settings.logprob_batch_size or ENCODER_BATCH, self._spec.chat.tokenizer.pad
+        batches = (pad(inputs[at : at + size], return_tensors="pt") for at in range(0, len(inputs), size))
+        return [
+            score for batch in batches for score in encoder(**batch.to(encoder.device)).logits[:, 0].tolist()
+        ]
