@@ -8,9 +8,10 @@ import argparse
 import os
 import sys
 from dataclasses import replace
+from pathlib import Path
 
 from benchmarks import host
-from benchmarks.grpo import with_coppice, with_trl
+from benchmarks.grpo import models, with_coppice, with_trl
 from benchmarks.grpo.with_trl import Settings
 from benchmarks.grpo.workloads import WORKLOADS, Job, Result, needed_operations
 
@@ -31,6 +32,7 @@ def options() -> argparse.Namespace:
     parser.add_argument("--prompts", type=int, default=4)
     parser.add_argument("--samples", type=int, default=8)
     parser.add_argument("--steps", type=int, default=2)
+    parser.add_argument("--folder", type=Path, default=Path("results/benchmark"), help="for models it makes")
     parser.add_argument("--short", action="store_true", help="for tuning: one step, and Coppice alone")
     parser.add_argument(
         "--trl-micro-batch", type=int, help="the winner of an earlier search, to skip this one"
@@ -57,7 +59,8 @@ def best_settings(job: Job) -> Settings:
 def report(name: str, result: Result) -> None:
     print(
         f"{name}: {result.ms_per_token:.1f} ms a token (sampling {result.sampling_ms:.1f}, the rest "
-        f"{result.training_ms:.1f}), {result.generated_tokens} tokens, {result.peak_gb:.2f} GB",
+        f"{result.training_ms:.1f}), {result.generated_tokens} tokens in {result.turns} replies, "
+        f"{result.peak_gb:.2f} GB",
         flush=True,
     )
 
@@ -70,10 +73,15 @@ def main() -> None:
     for name in chosen.workloads:
         steps = 1 if chosen.short else chosen.steps
         job = Job(chosen.model, chosen.data, name, chosen.prompts, chosen.samples, steps)
+        if WORKLOADS[name].reward_model:
+            job = replace(job, reward_model=host.alone(models.reward_model, job.model, chosen.folder))
+        if job.tools:
+            job = replace(job, model=host.alone(models.tool_caller, job.model, chosen.folder))
         ours = host.alone(with_coppice.run, job)
         report(f"{name}, Coppice", ours)
-        share = host.alone(needed_operations, job.model, ours) / ours.seconds / peak
-        print(f"{name}: {share:.0%} of the matrix-product peak", flush=True)
+        if not (job.tools or job.reward_model):
+            share = host.alone(needed_operations, job.model, ours) / ours.seconds / peak
+            print(f"{name}: {share:.0%} of the matrix-product peak", flush=True)
         if chosen.short:
             continue
         settings = Settings(chosen.trl_micro_batch) if chosen.trl_micro_batch else best_settings(job)

@@ -4,6 +4,7 @@ import tempfile
 import time
 from dataclasses import dataclass
 
+from benchmarks.grpo import shop
 from benchmarks.grpo.workloads import KL_PENALTY, LEARNING_RATE, Job, Result, reward
 from benchmarks.host import peak_gb
 
@@ -27,7 +28,7 @@ def run(job: Job, settings: Settings) -> Result:
     from benchmarks.trl_clock import StepClock
 
     clock = StepClock()
-    totals = {"generation_seconds": 0.0, "generated_tokens": 0, "prompt_tokens": 0}
+    totals = {"generation_seconds": 0.0, "generated_tokens": 0, "prompt_tokens": 0, "turns": 0}
 
     class Timed(GRPOTrainer):
         def _generate_single_turn(self, prompt_ids, *args, **kwargs):
@@ -35,11 +36,12 @@ def run(job: Job, settings: Settings) -> Result:
             output = super()._generate_single_turn(prompt_ids, *args, **kwargs)
             totals["generation_seconds"] += time.perf_counter() - start
             totals["prompt_tokens"] += sum(map(len, prompt_ids)) // job.samples
+            totals["generated_tokens"] += sum(map(len, output[0]))
+            totals["turns"] += len(prompt_ids)
             return output
 
-    def score(completions, completion_ids, **_):
-        totals["generated_tokens"] += sum(map(len, completion_ids))
-        return [reward(completion[0]["content"]) for completion in completions]
+    def score(completions, **_):
+        return [reward(completion[-1].get("content") or "") for completion in completions]
 
     rows = [{"prompt": [{"role": "user", "content": text}]} for text in job.questions()]
     with tempfile.TemporaryDirectory() as folder:
@@ -50,11 +52,13 @@ def run(job: Job, settings: Settings) -> Result:
             model_init_kwargs={"dtype": "float32"},
             per_device_train_batch_size=settings.micro_batch,
             gradient_accumulation_steps=job.prompts * job.samples // settings.micro_batch,
-            gradient_checkpointing=settings.checkpointing,
+            activation_checkpointing=settings.checkpointing,
             use_transformers_continuous_batching=settings.continuous_batching,
             optim="adamw_torch_fused",
             num_generations=job.samples,
-            max_completion_length=job.new_tokens,
+            # With tools, TRL's limit covers a whole episode and its results.
+            max_completion_length=job.new_tokens * (2 * shop.TURNS if job.tools else 1),
+            max_tool_calling_iterations=shop.TURNS - 1,
             beta=KL_PENALTY,
             learning_rate=LEARNING_RATE,
             max_steps=job.steps,
@@ -63,7 +67,14 @@ def run(job: Job, settings: Settings) -> Result:
             report_to="none",
             disable_tqdm=True,
         )
-        trainer = Timed(job.model, score, config, Dataset.from_list(rows), callbacks=[clock])
+        trainer = Timed(
+            job.model,
+            job.reward_model or score,
+            config,
+            Dataset.from_list(rows),
+            callbacks=[clock],
+            tools=job.tools or None,
+        )
         trainer.remove_callback(PrinterCallback)
         trainer.train()
     return Result(sum(clock.seconds), **totals, peak_gb=peak_gb())

@@ -5,6 +5,8 @@ import zlib
 from dataclasses import dataclass
 from pathlib import Path
 
+from benchmarks.grpo import shop
+
 LEARNING_RATE = 1e-6
 KL_PENALTY = 0.01
 
@@ -14,12 +16,16 @@ class Workload:
     new_tokens: int
     target: float  # times TRL's speed
     examples: int = 0  # worked examples before each question
+    tools: bool = False
+    reward_model: bool = False
 
 
 WORKLOADS = {
     "gsm8k-192": Workload(192, 2.5),
     "gsm8k-448": Workload(448, 2.5),
     "six-shot-32": Workload(32, 9, examples=6),
+    "reward-model": Workload(192, 2.5, reward_model=True),
+    "tools": Workload(64, 4, tools=True),
 }
 
 
@@ -31,6 +37,11 @@ class Job:
     prompts: int
     samples: int
     steps: int
+    reward_model: str | None = None
+
+    @property
+    def tools(self) -> list:
+        return shop.TOOLS if WORKLOADS[self.workload].tools else []
 
     @property
     def new_tokens(self) -> int:
@@ -38,6 +49,8 @@ class Job:
 
     def questions(self) -> list[str]:
         """One text for each prompt of the run. No two share a worked example."""
+        if self.tools:
+            return [shop.question(2000 + 311 * number) for number in range(self.prompts * self.steps)]
         rows = map(json.loads, Path(self.data).read_text(encoding="utf-8").splitlines())
         texts = []
         for _ in range(self.prompts * self.steps):
@@ -55,6 +68,7 @@ class Result:
     generation_seconds: float
     generated_tokens: int
     prompt_tokens: int  # each prompt counted once
+    turns: int
     peak_gb: float
 
     @property

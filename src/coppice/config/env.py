@@ -235,7 +235,8 @@ def with_puzzle_data(written: Tree, own: set[KeyPath]) -> Tree:
     passes = min(10_000, max(_PUZZLE_PASSES, ceil(steps * (prompts or 32) / PUZZLE_ROWS["train"])))
     cfg = merged(PuzzleConfig().model_dump(), block.get("cfg") or {})
     data = dict(data)
-    for role, usual in (("train", {"repeat": passes}), ("validation", {"split": "validation"})):
+    usuals: dict[str, Tree] = {"train": {"repeat": passes}, "validation": {"split": "validation"}}
+    for role, usual in usuals.items():
         entry = data.get(role, {})
         if (entry is not None or role == "train") and not _names_other_data(entry):
             usual |= {"name": "sliding_puzzle", "env_name": PUZZLE, "seed": f"${{{loop}.seed}}"}
