@@ -25,7 +25,8 @@ def seconds_a_turn(turns: int) -> tuple[float, float, float]:
 
     with tempfile.TemporaryDirectory() as folder:
         overrides = [
-            f"grpo={{num_prompts_per_step: 1, num_generations_per_prompt: {EPISODES}, max_rollout_turns: {turns}}}",
+            f"grpo={{num_prompts_per_step: 1, num_generations_per_prompt: {EPISODES}}}",
+            f"grpo.max_rollout_turns={turns}",
             f"policy.generation={{max_new_tokens: {REPLY_TOKENS}, ignore_eos: true}}",
             "policy.max_total_sequence_length=4096",
             "data.default.env_name=digits",

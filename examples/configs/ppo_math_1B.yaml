@@ -1,5 +1,6 @@
 # PPO on DAPO's maths problems. Every key that is left out has its default: docs/keys.md.
-ppo: {}
+ppo:
+  reward_scaling: {enabled: true}
 
 data:
   max_input_seq_length: 2048

@@ -393,6 +393,7 @@ def test_distillation_halves_its_kl(recipe, teacher):
         ("distillation", "loss_fn.ratio_clip_min=0.1", "is for grpo or ppo"),
         ("distillation", "teacher.model_name=HuggingFaceTB/SmolLM2-135M-Instruct", "another vocabulary"),
         ("grpo", "grpo.adv_estimator.name=gdpo", "two rewards or more"),
+        ("distillation", "distillation.topk_logits_k=1", "always be 0"),
         ("grpo", "grpo.batch_multiplier=2", "needs grpo.use_dynamic_sampling"),
         ("grpo", "grpo.stop_at_validation_metric=accuracy", "both or neither"),
     ],
@@ -402,3 +403,30 @@ def test_a_bad_setting_is_refused_before_any_weights_load(recipe, no_weights, al
     no_weights()
     with pytest.raises(coppice.InputError, match=message):
         run(override)
+
+
+def test_ppo_says_when_its_rewards_are_flat_and_does_not_stop_before_it_trains_the_policy(recipe, capsys):
+    own = {
+        "reward_scaling": {"enabled": True},
+        "ppo_epochs": 1,
+        "policy_training_start_step": 2,
+        "val_period": 1,
+    }
+    recipe("ppo", ppo=own | {"stop_at_validation_metric": "accuracy", "stop_at_validation_threshold": -9})
+    assert run(reward=lambda response: -1 - hashed(response)).metrics[-1]["step"] == 3
+    said = capsys.readouterr().err
+    assert "Rewards are being clipped" in said and "No group had signal" in said
+
+
+def test_gdpo_reads_an_environments_own_reward_as_one_of_its_parts(recipe):
+    env = {"mine": {"env_class": f"{__name__}:Chatter"}}
+    recipe(grpo={"max_num_steps": 1, "max_rollout_turns": 2, "adv_estimator": {"name": "gdpo"}}, env=env)
+    assert all(line["rewards"].keys() == {"turns", "hashed"} for line in rollouts(run(reward=None)))
+    with pytest.raises(coppice.RunError, match="two rewards or more"):
+        run("env.mine.reward=null", "checkpointing.enabled=false", reward=None)
+
+
+def test_a_token_that_the_teacher_lacks_leaves_its_episode_out(recipe, tiny_model, workdir):
+    student = save_tiny_model(workdir / "wide", "llama", vocab_size=290)
+    recipe("distillation", teacher={"model_name": str(tiny_model)})
+    assert 0 < run(model=student).metrics[1]["train/num_valid_samples"] < 8

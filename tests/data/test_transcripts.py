@@ -291,6 +291,14 @@ SECRET = turn("user", "my secret")
         ("sft", {"text": "my secret"}, "no column input"),
         ("sft", {"conversations": [{"from": "robot", "value": "my secret"}]}, "unknown one"),
         ("sft", {"messages": [SECRET, turn("assistant", tool_calls=[7])]}, "unusable type"),
+        ("sft", {"input": repr([SECRET]), "output": "A"}, "as Python prints"),
+        ("sft", {"instruction": "my secret", "output": "A", "history": ["hi", "yo"]}, "history should be"),
+        ("sft", {"messages": [SECRET, A | {"weight": 0.1}]}, "0 or 1"),
+        (
+            "dpo",
+            {"prompt": [SECRET], "chosen": [Q, A], "rejected": [Q, turn("assistant", "B")]},
+            "prompt differs",
+        ),
         ("dpo", {"prompt": "my secret", "chosen": "A"}, "no column rejected"),
         ("dpo", {"prompt": [SECRET, A], "chosen": "A", "rejected": "B"}, "assistant follows assistant"),
         ("rm", {"chosen": [SECRET, A], "rejected": [Q, A]}, "differ before their last turn"),
@@ -321,6 +329,14 @@ S, B = turn("system", "S"), turn("assistant", "B")
             [S, Q, A],
         ),
         ({"input": [Q], "output": [A]}, [Q, A]),
+        ({"input": json.dumps([S, Q]), "output": json.dumps(A)}, [S, Q, A]),
+        (
+            {"INSTRUCTION ": "Do", "Input": "it", "Output": "A", "System": "S"},
+            [S, turn("user", "Do\n\nit"), A],
+        ),
+        ({"instruction": "Q", "output": "A", "history": [Q, B]}, [Q, B, Q, A]),
+        ({"messages": [Q, A], "system": "S"}, [S, Q, A]),
+        ({"input": "Q", "output": '{"content": "JSON"}'}, [Q, turn("assistant", '{"content": "JSON"}')]),
         ({"input": "Q", "output": 7}, [Q, turn("assistant", "7")]),
     ],
 )
@@ -333,6 +349,7 @@ def test_the_columns_show_a_chats_layout(built, row, messages):
     [
         {"prompt": "Q", "chosen": [Q, A], "rejected": [Q, B]},
         {"prompt": [Q], "chosen": [A], "rejected": [B]},
+        {"Prompt": json.dumps([Q]), "Chosen": json.dumps([A]), "Rejected": json.dumps([B])},
         {"instruction": "Q", "input": "", "chosen": "A", "rejected": "B"},
         {"input": {"messages": [Q]}, "preferred_output": [A], "non_preferred_output": [B]},
     ],
@@ -365,3 +382,26 @@ def test_no_tree_is_on_both_sides_of_a_split(shared, built):
     data = built(shared / "chat" / "oasst_trees.jsonl", entry={"dataset_name": "open_assistant"})
     train, held = ({row.messages[1]["content"] for row in rows} for rows in data.train + data.validation)
     assert held and not held & train
+
+
+def test_what_a_template_leaves_out_is_counted(templated, built):
+    call = turn("assistant", "Let me search.", function_call={"name": "search", "arguments": {}})
+    assert built([{"messages": [Q, x]} for x in (A, call)], templated("gemma")).train[0].dropped == {
+        "the chat template leaves out its tool calls": [2]
+    }
+    rows = [{"messages": [turn("developer", "D"), Q, A]}, {"messages": [Q, call, turn("function", "7"), A]}]
+    data = built([*rows, {"instruction": "Q", "output": ""}], templated("qwen2_5"))
+    assert data.train[0].dropped == {
+        "the chat template leaves out its function message": [2],
+        "empty reply": [3],
+    }
+    assert any("In 1 row, the chat template leaves out a developer message" in note for note in data.notes)
+    pairs = [{"system": "S", "q": "Q", "good": good, "bad": "B"} for good in ("A", "")]
+    data = built(
+        pairs,
+        templated("mistral_nemo"),
+        "rm",
+        {"prompt_key": "q", "chosen_key": "good", "rejected_key": "bad"},
+    )
+    assert data.train[0].dropped == {"empty reply": [2]}
+    assert any("leaves out a system message" in note for note in data.notes)

@@ -168,7 +168,7 @@ def test_a_class_written_for_nemo_rl_is_built_once_and_keeps_metadata_for_each_e
         assert first.say("1") == Turn([{"role": "user", "content": "try 1"}], ["."])
         assert (first.hears("2"), second.hears("2")) == (["try 2"], ["try 1"])
         assert first.hears("58") == second.hears("1") == []
-        assert first.finish() == Feedback(1, {}, "read")
+        assert first.finish() == Feedback(1.0, {"turns": 1.0}, "read")
         assert second.finish() == Feedback(2, {"right": 2}, "read")
     assert EVENTS == [4, "shut down"]
     with pytest.raises(InputError, match="constructor raised KeyError"), block(env_class=named("Batched")):

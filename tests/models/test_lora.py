@@ -142,7 +142,7 @@ def test_sampling_runs_no_adapter(recipe, monkeypatch):
     [
         (f"{LORA}.target_modules=[q_proj,'*.mlp.up_*']", "q up"),
         (
-            f"{LORA}={{match_all_linear: true, target_modules: [q_proj], exclude_modules: ['*mlp*']}}",
+            f"{LORA}={{match_all_linear: true, target_modules: [q_proj], exclude_modules: [mlp]}}",
             "q k v o",
         ),
         (
@@ -176,9 +176,24 @@ def test_an_export_names_a_base_that_is_gone_or_changed(supervised, tiny_model, 
     with pytest.raises(coppice.InputError, match="without LoRA"):
         coppice.export(tuned, "out", adapter=True)
     shutil.copy(tuned / "model.safetensors", base)
-    with pytest.raises(coppice.RunError, match="very base model"):
+    with pytest.raises(coppice.InputError, match="has changed since"):
         coppice.export("results/sft", "out")
     shutil.rmtree(base)
     with pytest.raises(coppice.InputError, match="which is gone"):
         coppice.export("results/sft", "out")
     assert not Path("out").exists()
+
+
+def test_a_step_that_is_an_adapters_base_is_never_pruned(supervised):
+    supervised("sft", checkpointing={"keep_top_k": 0})
+    base = coppice.run("recipe.yaml", overrides=["sft.max_num_steps=1"]).model_path
+    run("checkpointing.checkpoint_dir=adapted", model=base)
+    assert coppice.run("recipe.yaml").model_path != base
+    coppice.export("adapted", "out")
+
+
+def test_embeddings_that_would_come_untied_are_not_trained(supervised, tiny_folder, no_weights):
+    supervised("sft")
+    no_weights()
+    with pytest.raises(coppice.InputError, match="would untie"):
+        run(f"{LORA}.train_embeddings=true", model=tiny_folder("gpt2"))

@@ -6,7 +6,7 @@ from transformers import AutoConfig, AutoModelForSequenceClassification, AutoTok
 
 import coppice
 from coppice.models.language_model import TreeModel
-from tests.runs import ROOT, lines, questions, write_rows, write_supervised
+from tests.runs import ROOT, lines, questions, turn, write_rows, write_supervised
 from tests.tiny import tiny_tokenizer
 
 OWN_TEMPLATE = "{% for m in messages %}[{{ m.role }}] {{ m.content }}<|im_end|>{% endfor %}"
@@ -151,3 +151,11 @@ def test_nemo_rls_recipe_runs_with_only_models_sizes_and_data_changed(
     )
     assert status == 0, err
     assert lines(next(workdir.glob("logs/**/metrics.jsonl")))[-1]["train/num_valid_samples"] == 4
+
+
+def test_a_template_that_cannot_write_the_rows_is_refused(recipe, trained, no_weights):
+    no_weights()
+    template = "{{ raise_exception('no') if messages[0].role == 'system' }}" + OWN_TEMPLATE
+    written = recipe(env={"mine": {"model_name": trained, "tokenizer": {"chat_template": template}}})
+    with pytest.raises(coppice.InputError, match=r"env\.mine\.tokenizer\.chat_template: refuses the roles"):
+        coppice.run(written, validation=[{"messages": [turn("system", "S"), turn("user", "Q")]}])

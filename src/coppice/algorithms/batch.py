@@ -56,6 +56,15 @@ class Batch:
         self.advantages = dict(
             zip((group.id for group in groups), _first_advantages(groups, config), strict=True)
         )
+        self.signal = dict(self.advantages)  # what the rewards alone would teach
+        if config.ppo or (
+            config.estimator == "reinforce_plus_plus" and not config.grpo.adv_estimator.minus_baseline
+        ):
+            differ = len({x for row in self.signal.values() for x in row} - {None}) > 1
+            self.signal = {group: [float(differ)] for group in self.signal}
+        self._vocabulary = min(
+            x.model.vocabulary for x in (runtime.policy, runtime.teacher, *(runtime.critic or ())[:1]) if x
+        )
         self._slots = [self._reply(group, index) for group in groups for index in range(len(group.episodes))]
         if runtime.teacher and config.distillation:
             with clock.time("teacher_logprob_inference"):
@@ -77,7 +86,9 @@ class Batch:
     def _reply(self, group: Group, index: int) -> Reply | None:
         episode, advantage, config = group.episodes[index], self.advantages[group.id][index], self._config
         filtered = config.rewarding.overlong_filtering and episode.sample.stop_reason == "length"
-        if filtered or not episode.sample.tokens or (advantage is None and config.estimator):
+        # A head may have unused rows that the teacher's or critic's lacks.
+        unreadable = max(episode.sample.tokens, default=self._vocabulary) >= self._vocabulary
+        if filtered or unreadable or (advantage is None and config.estimator):
             return None
         sampler = torch.tensor(episode.sample.logprobs, device=self._runtime.model.device)
         reward = shaped_reward(episode, config.rewarding) or 0.0

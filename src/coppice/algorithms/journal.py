@@ -13,7 +13,7 @@ from typing import Any, Protocol, Self
 from coppice.algorithms.interrupts import Interrupts
 from coppice.algorithms.resume import find_resume, identity
 from coppice.algorithms.setup import Setup
-from coppice.checkpoints.directory import Directory
+from coppice.checkpoints.directory import Directory, keep_for_good
 from coppice.checkpoints.format import STATE, Checkpoint, Manifest, Purpose
 from coppice.checkpoints.saver import Saver
 from coppice.data.sources import public_url
@@ -107,6 +107,9 @@ class Journal:
                 exits.enter_context(self._directory.claimed())
                 owner = self._directory.path
                 self._pick_up()
+                for spec in self._setup.models.values():
+                    if spec.settings.lora:
+                        keep_for_good(Path(spec.settings.model_name))
             self.folder = RunFolder.create(
                 recipe.config.logger.log_dir, recipe.resolved, owner, self._whole.logs
             )

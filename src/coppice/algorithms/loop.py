@@ -122,6 +122,7 @@ def _ends_early(config: Config, stream: PromptStream, state: dict[str, Any], met
     """When dynamic sampling has used up the epochs, or validation is good enough."""
     metric, threshold = config.rollout.stop_at_validation_metric, config.rollout.stop_at_validation_threshold
     reached = threshold is not None and metrics.get(logged_name(f"val:{metric}"), -math.inf) >= threshold
+    reached &= state.get("draws", 0) > (config.ppo.policy_training_start_step if config.ppo else 0)
     return reached or state.get("draws", 0) >= (stream.steps or math.inf)
 
 

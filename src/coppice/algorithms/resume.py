@@ -48,6 +48,8 @@ def identity(setup: Setup) -> dict[str, str]:
         if Path(model).is_dir():
             files = [x for kind in ("config.json", "*.safetensors", "*.bin") for x in Path(model).glob(kind)]
             model = f"files with hash {checksum(sorted(files))[:16]}"
+        if name.startswith("env."):
+            found[f"{name}.precision"] = str(spec.settings.precision)
         found |= {f"{name}.model_name": model, f"{name}.tokenizer": f"hash {spec.chat.fingerprint}"}
     for role, sets in (("train", setup.data.train), ("validation", setup.data.validation)):
         for index, rows in enumerate(sets):

@@ -1,6 +1,6 @@
 """The one loop of the algorithms that sample: GRPO and its family, PPO and distillation."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from statistics import fmean
 from typing import Any
 
@@ -34,6 +34,7 @@ class Reinforcement(Loop):
         self.groups: int = saved.get("groups", self.journal.step * settings.num_prompts_per_step)
         self.held_out = setup.data.validation_prompts(settings.max_val_samples, settings.seed)
         self.diagnoses = Diagnoses()
+        self.warned: set[str] = set()
         self.collector = Collector(
             runtime.generator,
             setup.environments,
@@ -55,9 +56,15 @@ class Reinforcement(Loop):
         advantages = [batch.advantages.get(group.id) or [None] * len(group.episodes) for group in sampled]
         self.journal.folder.log_rollouts(step, "train", sampled, advantages)
         rewards = [[shaped_reward(x, self.config.rewarding) for x in group.episodes] for group in sampled]
-        metrics |= rollout_metrics(sampled, rewards, advantages if self.config.estimator else None)
         if self.config.estimator:
+            metrics |= rollout_metrics(
+                sampled, rewards, advantages, [batch.signal.get(x.id, ()) for x in sampled]
+            )
             self._watch(sampled, metrics)
+        else:
+            metrics |= rollout_metrics(sampled, rewards, ())
+            graded = (x for x in sampled if x.prompt.answer or self.config.env[x.prompt.env_name].interactive)
+            self._report_failure("An episode failed, and is trained on as far as it went", graded)
         return metrics | Update(
             self.runtime, self.config, batch, self.console, self.journal.before_update
         ).apply(clock)
@@ -128,7 +135,27 @@ class Reinforcement(Loop):
             prompts = self._draw(step, clock)
             yield from (prompts[start : start + size] for start in range(0, len(prompts), size))
 
+    def _warn_once(self, what: str, detail: str) -> None:
+        if what not in self.warned:
+            self.warned.add(what)
+            self.console.warn(f"{what}: {detail}")
+
+    def _report_failure(self, what: str, groups: Iterable[Group]) -> None:
+        if failure := next(
+            filter(None, (x.feedback.failure for group in groups for x in group.episodes)), None
+        ):
+            self._warn_once(what, failure)
+
     def _watch(self, groups: list[Group], metrics: dict[str, float]) -> None:
+        scaling, raw = (
+            self.config.rewarding.reward_scaling,
+            (x.feedback.reward for g in groups for x in g.episodes),
+        )
+        if scaling.enabled and any(
+            x is not None and not scaling.source_min <= x <= scaling.source_max for x in raw
+        ):
+            remedy = f"widen {self.config.algorithm}.reward_scaling's source range, or turn it off."
+            self._warn_once("Rewards are being clipped", remedy)
         for message in self.diagnoses.observe(groups, metrics):
             self.console.warn(message)
         for name in dict.fromkeys(group.prompt.dataset for group in groups):
@@ -152,4 +179,5 @@ class Reinforcement(Loop):
         groups = self.collector.collect(self.held_out, samples, "validation", 0, clock)
         self.journal.folder.log_rollouts(step, "validation", groups)
         self.console.samples(groups, self.config.logger.num_val_samples_to_print)
+        self._report_failure("A validation episode could not be scored, and is left out", groups)
         return validation_metrics(groups)

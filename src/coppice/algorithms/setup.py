@@ -9,10 +9,12 @@ from coppice.config import Config, Recipe
 from coppice.config.env import FROM_PYTHON
 from coppice.config.metrics import logged_name
 from coppice.data import Chat, Data, PromptStream, build_data
+from coppice.data.chat import STAND_IN, Unrenderable
 from coppice.envs import Environments
 from coppice.errors import InputError, Problem
 from coppice.models.loading import check_fit, read_model_config
 from coppice.runtime.specs import Models, ModelSpec, other_specs
+from coppice.types import Message
 
 # A run without validation lacks these, and then age ranks its checkpoints.
 _USUAL_RANKINGS = ("validation/accuracy", "validation/val_loss", "validation/loss", "validation-default/loss")
@@ -51,6 +53,7 @@ def prepare(recipe: Recipe, train: Any, validation: Any, rewards: Mapping[str, A
         data = build_data(config, chat, train=train, validation=validation, training=training, tools=tools)
     if not problems:
         problems += () if config.supervised else _ungradable(config, data, environments)
+        problems += _unscorable(models, data)
         problems += _lacks_validation(config, data, training)
         problems += _never_logged(config, data, environments) if training else ()
     if problems:
@@ -106,6 +109,33 @@ def _ungradable(config: Config, data: Data, environments: Environments) -> Itera
         if passed and sets and all(rows.env_name != name for rows in sets):
             yield Problem(
                 "reward", "would score nothing, as every dataset has an env_name. Remove one of them."
+            )
+
+
+def _unscorable(models: Models, data: Data) -> Iterator[Problem]:
+    """Reward models whose template refuses a set's first row, or would hide the calls to its tools."""
+    for rows in data.train + data.validation:
+        if (spec := models.get(f"env.{rows.env_name}")) is None:
+            continue
+        prompt, fault = rows[0], None
+        call = {
+            "id": "c00000000",
+            "type": "function",
+            "function": {"name": "f", "arguments": {"key": STAND_IN}},
+        }
+        used: list[Message] = [
+            {"role": "assistant", "tool_calls": [call]},
+            {"role": "tool", "tool_call_id": call["id"], "content": "1"},
+        ]
+        messages = [*prompt.messages, *used * bool(prompt.tools), {"role": "assistant", "content": "Hello"}]
+        try:
+            text = spec.chat.render(messages, prompt.tools, open_reply=False)
+            fault = "leaves out calls to tools" if prompt.tools and STAND_IN not in text else None
+        except Unrenderable:
+            fault = f"refuses the roles of {rows.name}"
+        if fault:
+            yield Problem(
+                f"env.{rows.env_name}.tokenizer.chat_template", f"{fault}. Give one that can write them."
             )
 
 

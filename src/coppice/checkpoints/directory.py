@@ -8,13 +8,14 @@ from pathlib import Path
 
 from filelock import FileLock, Timeout
 
-from coppice.checkpoints.format import Checkpoint, Damaged, sync
+from coppice.checkpoints.format import MANIFEST, Checkpoint, Damaged, sync
 from coppice.config import CheckpointingConfig
 from coppice.config.metrics import logged_name
 from coppice.errors import InputError
 
 KEY = "checkpointing.checkpoint_dir"
 # A folder with this prefix is being written or removed, so a kill never leaves half a `step_N`.
+_IN_USE = "base_of_an_adapter"
 _IN_TRANSIT = ".unfinished_"
 
 
@@ -85,11 +86,19 @@ class Directory:
         period = settings.ft_save_period
         recovery = [each for each in found if period and each.manifest.step % period == 0]
         kept = [found[0], *ranked[: settings.keep_top_k], *recovery[: settings.ft_keep_latest_k or 0]]
+        kept += [each for each in found if (each.path / _IN_USE).exists()]
         for path in {each.path for each in found} - {each.path for each in kept}:
             with suppress(
                 OSError
             ):  # as when it is in use: no reason to end a run, and the next save tries again
                 shutil.rmtree(path.rename(path.with_name(_IN_TRANSIT + path.name)))
+
+
+def keep_for_good(model: Path) -> None:
+    """If this is a step of some run, stop that run from pruning it."""
+    if (model / MANIFEST).is_file():
+        with suppress(OSError):
+            (model / _IN_USE).touch()
 
 
 @contextmanager

@@ -19,7 +19,7 @@ _CARD = """---
 
 The {weights} after step {step} of {algorithm}, in float32. To load them:
 
-    model = {loader}.from_pretrained(folder)
+    model = {loader}.from_pretrained(folder{labels})
     tokenizer = AutoTokenizer.from_pretrained(folder)
 
 {sections}"""
@@ -31,8 +31,8 @@ def export(source: Path, out: Path, adapter: bool) -> Checkpoint:
         raise InputError.at("", f"{out} already exists. Name a new folder, or remove that one.")
     checkpoint = _choose(source)
 
-    from coppice.models.loading import MERGED, base_of
-    from coppice.models.lora import SETTINGS, WEIGHTS, is_adapter
+    from coppice.models.loading import base_of
+    from coppice.models.lora import MERGED, SETTINGS, WEIGHTS, is_adapter
     from coppice.models.saving import load_saved, probe_gap
 
     if adapter and not is_adapter(checkpoint.path):
@@ -40,6 +40,8 @@ def export(source: Path, out: Path, adapter: bool) -> Checkpoint:
     if adapter and is_adapter(base := base_of(checkpoint.path)):
         message = f"its base, {base}, is an adapter too, and peft loads only one. Leave out --adapter."
         raise InputError.at("", message)
+    if adapter and checkpoint.recipe().config.policy.hf_config_overrides:
+        raise InputError.at("", "peft would load its base without hf_config_overrides. Leave out --adapter.")
     merging = is_adapter(checkpoint.path) and not adapter
     try:
         with appearing_whole(out.resolve()) as folder:
@@ -55,8 +57,7 @@ def export(source: Path, out: Path, adapter: bool) -> Checkpoint:
                 saved_by = checkpoint.manifest.versions["transformers"]
                 raise RunError(
                     f"the logprobs of {checkpoint.path} differ from the trained model's by {gap:.2g}, "
-                    f"so nothing was exported. Try transformers {saved_by}, which saved it"
-                    f"{', and the very base model that it was trained on' * is_adapter(checkpoint.path)}."
+                    f"so nothing was exported. Try transformers {saved_by}, which saved it."
                 )
             sync(folder.rglob("*"))
     except OSError as error:
@@ -109,6 +110,7 @@ def _card(checkpoint: Checkpoint, adapter: bool) -> str:
         header=yaml.safe_dump(header),
         weights="LoRA adapters" if adapter else "weights",
         loader=f"Auto{'Peft' * adapter}ModelFor{'SequenceClassification' if scores else 'CausalLM'}",
+        labels=", num_labels=1" * (adapter and scores),
         step=manifest.step,
         algorithm=recipe.algorithm.upper(),
         sections="\n".join(f"## {title}\n\n{_as_code(values)}" for title, values in sections.items()),

@@ -49,7 +49,6 @@ def _supervised(name: str, rate: float, warmup: tuple[int, float]) -> dict[str, 
 # The defaults that are not the schema's, which are GRPO's.
 DEFAULTS: dict[str, dict[str, Any]] = {
     "ppo": {
-        "ppo.reward_scaling.enabled": True,
         "ppo.reward_scaling.target_min": -1.0,
         "ppo.reward_shaping.enabled": True,
         "ppo.reward_shaping.overlong_buffer_length": 2048,

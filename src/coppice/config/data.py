@@ -80,9 +80,9 @@ class EntryConfig(BaseModel):
     system_key: str | None = Field(None, description="openai_format: a column with the system message.")
     system_prompt: str | None = Field(None, description="openai_format: a system message for every row.")
     use_preserving_dataset: bool | None = Field(None, description="Ignored: values always arrive as written.")
-    prompt_key: str | None = Field(None, description="BinaryPreferenceDataset: the prompt's column.")
-    chosen_key: str | None = Field(None, description="BinaryPreferenceDataset: the better reply's column.")
-    rejected_key: str | None = Field(None, description="BinaryPreferenceDataset: the worse reply's column.")
+    prompt_key: str | None = Field(None, description="In a pair, the prompt's column.")
+    chosen_key: str | None = Field(None, description="In a pair, the better reply's column.")
+    rejected_key: str | None = Field(None, description="In a pair, the worse reply's column.")
 
     @model_serializer(mode="wrap")
     def _as_written(self, dump: Any) -> dict[str, Any]:

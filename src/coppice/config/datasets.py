@@ -33,7 +33,7 @@ _MMLU_FILES = {"mmlu": "mmlu", "mmlu_EN-US": "mmlu"} | {
 
 DATASETS = {
     "ResponseDataset": DatasetSpec(
-        None, "response", f"{_SOURCE} input_key output_key", pair_layout="ranked_pair"
+        None, "response", f"{_SOURCE} input_key output_key {_PAIR_KEYS}", pair_layout="ranked_pair"
     ),
     "openai_format": DatasetSpec(None, "openai", f"{_SOURCE} chat_key tool_key system_key system_prompt"),
     "PreferenceDataset": DatasetSpec(None, None, _SOURCE, pair_layout="ranked_pair"),

@@ -53,6 +53,12 @@ def _objective(config: Config) -> Iterator[Problem]:
         yield Problem("policy.reward_model_cfg.enabled", message)
     if config.rm and config.policy.reward_model_cfg.reward_model_type != "bradley_terry":
         yield Problem("policy.reward_model_cfg.reward_model_type", "should be bradley_terry under rm.")
+    if (
+        config.distillation
+        and config.distillation.topk_logits_k == 1
+        and not config.loss_fn.zero_outside_topk
+    ):
+        yield Problem("distillation.topk_logits_k", "is 1, so the loss would always be 0. Give 2 or more.")
     if config.dpo and not (config.dpo.preference_loss_weight or config.dpo.sft_loss_weight):
         message = "is 0, as is dpo.sft_loss_weight, so nothing would be trained. Raise either."
         yield Problem("dpo.preference_loss_weight", message)

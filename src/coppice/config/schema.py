@@ -141,8 +141,9 @@ class Config(Section):
         """How many rows of data a step takes, and the key that says so."""
         if self.supervised:
             return self.policy.train_global_batch_size, "policy.train_global_batch_size"
-        drawn = self.grpo.prompts_per_draw if self.grpo.use_dynamic_sampling else None
-        return drawn or self.rollout.num_prompts_per_step, f"{self.algorithm}.num_prompts_per_step"
+        if self.grpo.batch_multiplier != 1:
+            return max(self.grpo.prompts_per_draw, 1), "grpo.num_prompts_per_step x batch_multiplier"
+        return self.rollout.num_prompts_per_step, f"{self.algorithm}.num_prompts_per_step"
 
     @property
     def evaluation(self) -> tuple[EvalConfig, int, int]:

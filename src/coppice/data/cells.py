@@ -4,6 +4,7 @@ import json
 import math
 import re
 from collections.abc import Mapping
+from contextlib import suppress
 from decimal import Decimal
 from typing import Any
 
@@ -14,6 +15,7 @@ from coppice.types import Message
 
 _ROLES = ("system", "developer", "user", "assistant", "tool", "function", "ipython")
 _SHAREGPT_ROLES = {"human": "user", "gpt": "assistant", "observation": "tool", "function_response": "tool"}
+_MESSAGES = re.compile(r"""\s*\[?\s*\{\s*(["'])(role|content|from)\1\s*:""")
 ABSENT: Any = object()
 
 
@@ -23,13 +25,22 @@ class Skip(Exception):
 
 def as_turns(value: Any, role: str) -> list[Message]:
     """Text or a number stands for one message of this role."""
-    if isinstance(value, str | int | float):
-        return [{"role": role, "content": value}]
-    return [value] if isinstance(value, dict) else value
+    if turns := held_messages(value):
+        return turns
+    return [{"role": role, "content": value}] if isinstance(value, str | int | float) else value
 
 
-def holds_messages(value: Any) -> bool:
-    return isinstance(value, list) and bool(value) and all(isinstance(x, dict) and "role" in x for x in value)
+def held_messages(value: Any) -> list[Message] | None:
+    """The messages of a cell that holds one or several, perhaps as JSON text."""
+    if isinstance(value, str) and (start := _MESSAGES.match(value)):
+        if start[1] == "'":
+            raise BadRow("holds messages as Python prints them. Write them as JSON.")
+        with suppress(ValueError):
+            value = from_json(value)
+    listed = value if isinstance(value, list | tuple) else [value]
+    if listed and all(isinstance(x, dict) and ("role" in x or {"from", "value"} <= x.keys()) for x in listed):
+        return as_messages(listed)
+    return None
 
 
 def as_messages(value: Any) -> list[Message]:
@@ -47,7 +58,7 @@ def _from_sharegpt(turns: list[Any]) -> list[Message]:
     messages: list[Message] = []
     unanswered: list[str] = []
     for turn in turns:
-        role, value = column(turn, "from"), column(turn, "value")
+        role, value = str(column(turn, "from")).strip().lower(), column(turn, "value")
         if role == "function_call":
             listed = calls if isinstance(calls := decoded(value), list) else [calls]
             unanswered = [f"call{len(messages):03d}{index:02d}" for index in range(len(listed))]
@@ -68,6 +79,10 @@ def _from_sharegpt(turns: list[Any]) -> list[Message]:
 def _message(message: Any) -> Message:
     if not isinstance(message, dict) or message.get("role") not in _ROLES:
         raise BadRow("a message has no role, or an unknown one. Use system, user, assistant or tool.")
+    if message.get("function_call"):  # OpenAI's older form
+        message = message | {"tool_calls": [{"type": "function", "function": message["function_call"]}]}
+    if message.get("weight") not in (None, 0, 1):
+        raise BadRow("a message's weight is not the number 0 or 1. Give it one of those.")
     content = message.get("content")
     if isinstance(content, str) or (content is None and message.get("tool_calls")):
         return message
@@ -110,10 +125,10 @@ def as_text(value: Any) -> str | None:
 
 
 def number(row: Any, name: str) -> float:
-    try:
-        return float(column(row, name))
-    except (TypeError, ValueError):
-        raise BadRow(f"{name} is not a number. Give it one.") from None
+    with suppress(TypeError, ValueError):
+        if math.isfinite(value := float(column(row, name))):
+            return value
+    raise BadRow(f"{name} is not a number. Give it one.")
 
 
 def column(row: Any, name: str, option: str | None = None, default: Any = ABSENT) -> Any:

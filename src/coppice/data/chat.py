@@ -158,6 +158,8 @@ def _load_tokenizer(name: str) -> Any:
     from transformers import AutoTokenizer
 
     remedy = "Check policy.model_name: it should be a model folder, or a hub id that this machine can reach."
+    if (Path(name) / "adapter_config.json").is_file():
+        remedy = f"An adapter may have none: set {_KEY}.name to its base model."
     try:
         tokenizer = AutoTokenizer.from_pretrained(name, trust_remote_code=False)
     except Exception as error:

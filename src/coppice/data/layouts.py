@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
+from functools import lru_cache
 from hashlib import sha256
 from string import ascii_uppercase
 from typing import Any
@@ -16,7 +17,7 @@ from coppice.data.cells import (
     column,
     decoded,
     filled,
-    holds_messages,
+    held_messages,
     number,
 )
 from coppice.data.files import BadRow, Row
@@ -39,17 +40,32 @@ class Example:
 
 Layout = Callable[[Row, DataEntry], Example]
 # Columns that show a row to be OpenAI's, ShareGPT's or Alpaca's.
-_OWN_FORMATS = frozenset(
-    spelling for name in ("messages", "conversations", "instruction") for spelling in (name, name.title())
-)
+_OWN_FORMATS = frozenset(("messages", "conversations", "instruction"))
+_COLUMNS = _OWN_FORMATS | {
+    *("chosen", "completions", "context", "history", "label", "preferred_output", "prompt", "system", "tools")
+}
+
+
+@lru_cache(256)
+def _misspelt(names: tuple[Any, ...]) -> dict[str, str]:
+    plain = {name: str(name).strip().lower() for name in names}
+    return {name: own for name, own in plain.items() if own in _COLUMNS and own not in names}
+
+
+def tidied(row: Row) -> Row:
+    """With the columns that show a layout under their plain names, whatever their case and spacing."""
+    renames = _misspelt(tuple(row))
+    return {renames.get(name, name): value for name, value in row.items()} if renames else row
 
 
 def response(row: Row, entry: DataEntry) -> Example:
     """A question or a conversation, and a gold answer from its own column or the last assistant turn."""
     input_key, output_key = entry.input_key, entry.output_key
     question = row.get(input_key or "input")
-    if type(question) is not str or not (input_key or _OWN_FORMATS.isdisjoint(row)):
+    if type(question) is not str or question[:1] in "[{" or not (input_key or _OWN_FORMATS.isdisjoint(row)):
         question = _question(row, input_key)
+    if "system" in row and not input_key:
+        question = _with_system(row, as_turns(question, "user"))
     if isinstance(question, list):
         example = _conversation(question)
         example.tools = _tools(row)
@@ -58,11 +74,11 @@ def response(row: Row, entry: DataEntry) -> Example:
     else:
         example = Example(filled(question))
         answer = column(row, output_key or "output", "output_key", ABSENT if output_key else None)
-    if holds_messages(answer):
-        example.replies = (as_messages(answer),)
-        example.answer = as_text(example.replies[0][-1].get("content"))
+    if (type(answer) is not str or answer[:1] in "[{") and (turns := held_messages(answer)):
+        example.answer, example.replies = as_text(turns[-1].get("content")), (turns,)
     elif answer is not None:
-        example.answer, example.replies = as_text(answer), ()
+        example.answer = as_text(answer)
+        example.replies = () if example.answer else (as_turns("", "assistant"),)
     return example
 
 
@@ -75,6 +91,8 @@ def _question(row: Row, input_key: str | None) -> str | list[Message]:
     if not input_key and column(row, "instruction", None, None) is not None:
         return _alpaca(row)
     value = column(row, input_key or "input", "input_key")
+    if turns := held_messages(value):
+        return turns
     if isinstance(value, Mapping):
         raise BadRow("the question is an object. Set input_key to a column of text or of messages.")
     return as_messages(value) if isinstance(value, list | tuple) else as_text(value) or ""
@@ -82,10 +100,16 @@ def _question(row: Row, input_key: str | None) -> str | list[Message]:
 
 def _alpaca(row: Row) -> list[Message]:
     parts = (as_text(column(row, name, None, None)) for name in ("instruction", "input"))
-    history = [text for exchange in decoded(row.get("history")) or () for text in exchange]
-    texts = [*history, "\n\n".join(filter(None, parts))]
+    history = decoded(row.get("history")) or []
+    earlier = held_messages(history) or []
+    if not (earlier or all(isinstance(exchange, list) and len(exchange) == 2 for exchange in history)):
+        raise BadRow("history should be a list of [question, answer] pairs, or of messages.")
+    texts = [
+        *(text for exchange in history for text in exchange if not earlier),
+        "\n\n".join(filter(None, parts)),
+    ]
     turns = [{"role": ("user", "assistant")[at % 2], "content": text} for at, text in enumerate(texts)]
-    return _with_system(row, as_messages(turns))
+    return _with_system(row, earlier + as_messages(turns))
 
 
 def _with_system(row: Row, messages: list[Message]) -> list[Message]:
@@ -188,6 +212,10 @@ def binary_pair(row: Row, entry: DataEntry) -> Example:
         if chosen[:-1] != rejected[:-1]:
             raise BadRow("chosen and rejected differ before their last turn. Give them the same beginning.")
         context, chosen, rejected = chosen[:-1], chosen[-1:], rejected[-1:]
+        if (given := held_messages(row.get(entry.prompt_key or "prompt"))) and given != context:
+            if given[-len(context) :] != context:
+                raise BadRow("prompt differs from the beginning of chosen. Remove it, or make them agree.")
+            context = given
     elif entry.prompt_key or "prompt" in row or _OWN_FORMATS.isdisjoint(row):
         context = _context(column(row, entry.prompt_key or "prompt", "prompt_key"))
     else:
@@ -201,9 +229,9 @@ def ranked_pair(row: Row, entry: DataEntry) -> Example:
         given = column(row, "input")
         replies = column(row, "preferred_output"), column(row, "non_preferred_output")
         return _pair(column(given, "messages"), replies, tools=column(given, "tools", None, None))
-    if "label" in row and "chosen" not in row and "completions" not in row:
+    if "label" in row and not ("chosen" in row or "completions" in row or entry.chosen_key):
         raise BadRow("has one labelled reply, not a pair. Give each row a prompt, a chosen and a rejected.")
-    if "completions" not in row and ("chosen" in row or "context" not in row):
+    if "completions" not in row and ("chosen" in row or "context" not in row or entry.chosen_key):
         return binary_pair(row, entry)
     ranked = decoded(column(row, "completions"))
     if not isinstance(ranked, list) or len(ranked) != 2:

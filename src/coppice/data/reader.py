@@ -8,7 +8,7 @@ from coppice.config.data import DataEntry
 from coppice.data.cells import Skip, without_nulls
 from coppice.data.chat import Chat, read_text
 from coppice.data.files import BadRow, Row, Source
-from coppice.data.layouts import Example, choose_layout
+from coppice.data.layouts import Example, choose_layout, tidied
 from coppice.data.lengths import LengthCheck
 from coppice.errors import InputError
 from coppice.types import Message
@@ -29,6 +29,11 @@ class Reader:
             holds, needs = ("chats", "preference pairs") if pairs else ("preference pairs", "chats")
             message = f"{entry.dataset_name} holds {holds}, but this algorithm needs {needs}. Choose another."
             raise InputError.at(f"{entry.key}.dataset_name", message)
+        if not pairs and (entry.prompt_key or entry.chosen_key or entry.rejected_key):
+            message = (
+                "prompt_key, chosen_key and rejected_key are for dpo and rm. Use input_key and output_key."
+            )
+            raise InputError.at(entry.key, message)
         if entry.processor == "math_data_processor":
             columns = {"input_key": "problem", "output_key": "expected_answer"}
             entry = entry.model_copy(update={k: v for k, v in columns.items() if not getattr(entry, k)})
@@ -44,7 +49,7 @@ class Reader:
         if isinstance(row, BadRow):
             raise row
         try:
-            example = self._layout(row, self.entry)
+            example = self._layout(tidied(row), self.entry)
         except BadRow as error:
             if self.entry.spec.hub_id and str(error).startswith("no column"):
                 remedy = (

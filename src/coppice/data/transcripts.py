@@ -1,7 +1,7 @@
 """Rows for supervised training: whole conversations, and preference pairs."""
 
 import unicodedata
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 
 from coppice.config import Config, DataEntry
 from coppice.data.cells import Skip, filled
@@ -9,7 +9,7 @@ from coppice.data.chat import Chat
 from coppice.data.files import BadRow
 from coppice.data.layouts import Example
 from coppice.data.reader import Reader
-from coppice.data.turns import Turns, trained_turns, wrong_order
+from coppice.data.turns import Turns, trained_turns, within_text, wrong_order
 from coppice.types import Message, Targets
 
 
@@ -28,12 +28,17 @@ class TranscriptReader(Reader):
         sides = self._sides(example)
         for side in sides:
             self._check_turns(side.messages)
+            remarks.update(self._losses(side))
             if _unusual(side):
                 messages = self.messages(side)
                 remarks.update(
                     self._turns.remarks(messages, side.tools, trained_turns(messages, self._only_final))
                 )
             super().check(side)
+        if self._pairs and any(len(reply) > 1 for reply in example.replies) and not self._scored:
+            remarks.add("a side has several messages, of which DPO scores only the last")
+        if self._pairs and _blank(example.replies[0][-1]):
+            raise Skip("empty reply")
         if self._pairs and (any(map(_unusual, sides)) or len(set(map(_gist, example.replies))) == 1):
             chosen, rejected = self.sequences(example)
             if chosen.tokens == rejected.tokens:
@@ -45,6 +50,20 @@ class TranscriptReader(Reader):
 
     def sequences(self, example: Example) -> list[Targets]:
         return [sequence for side in self._sides(example) for sequence in self._sequences(side)]
+
+    def _losses(self, side: Example) -> Iterator[str]:
+        roles = ("system",) * (bool(self.system) and side.messages[0]["role"] != "system")
+        roles += tuple(message["role"] for message in side.messages)
+        shown = roles if self._scored else roles[: len(roles) - roles[::-1].index("assistant") - 1]
+        for role in self._turns.hidden_roles(shown, open_reply=not self._scored):
+            if role not in ("system", "developer"):
+                raise Skip(f"the chat template leaves out its {role} message")
+            yield f"the chat template leaves out a {role} message"
+        if self._scored and "</think>" in (content := side.messages[-1].get("content") or ""):
+            text = self._chat.render(self.messages(side), side.tools, open_reply=False)
+            yield from ["the chat template hides reasoning from the reward model"] * (
+                not within_text(content, text)
+            )
 
     def _sides(self, example: Example) -> list[Example]:
         answer = [{"role": "assistant", "content": example.answer}] * (example.answer is not None)
@@ -67,7 +86,7 @@ class TranscriptReader(Reader):
         if not (turns := trained_turns(messages, self._only_final)):
             raise Skip("no turn has weight")
         replies = [messages[at] for at in turns]
-        if not (self._pairs or all(x.get("tool_calls") or x["content"].strip() for x in replies)):
+        if not self._pairs and any(map(_blank, replies)):
             raise Skip("empty reply")
         if not self._scored and any(map(self._turns.stops_early, replies)):
             raise Skip("a stop token's text is inside a reply")
@@ -81,6 +100,10 @@ class TranscriptReader(Reader):
 
     def _count(self, example: Example) -> int:
         return max(len(sequence.tokens) for sequence in self._sequences(example))
+
+
+def _blank(reply: Message) -> bool:
+    return not (reply.get("tool_calls") or reply["content"].strip())
 
 
 def _unusual(side: Example) -> bool:

@@ -7,10 +7,11 @@ rewrites its history gives a sequence for each turn, and the trainer computes th
 
 import json
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from typing import Any
 
 from coppice.data.cells import Skip
-from coppice.data.chat import STAND_IN, Chat
+from coppice.data.chat import STAND_IN, Chat, Unrenderable
 from coppice.data.files import BadRow
 from coppice.types import Message, Targets
 
@@ -42,6 +43,7 @@ def trained_turns(messages: Sequence[Message], only_final: bool) -> list[int]:
 class Turns:
     def __init__(self, chat: Chat, add_eos: bool) -> None:
         self._chat, self._add_eos = chat, add_eos
+        self._hidden: dict[tuple[str, ...], list[str]] = {}
         self._stop_texts = chat.tokenizer.convert_ids_to_tokens(chat.stop_token_ids)
 
     def sequences(self, messages: Sequence[Message], tools: Any, turns: Sequence[int]) -> list[Targets]:
@@ -59,24 +61,37 @@ class Turns:
         content = message.get("content") or ""
         return any(content.partition(stop)[2].strip() for stop in self._stop_texts if stop in content)
 
+    def hidden_roles(self, roles: tuple[str, ...], open_reply: bool) -> list[str]:
+        """Those of a conversation's messages that the template leaves out."""
+        if roles not in self._hidden:
+            messages = [{"role": role, "content": f"{STAND_IN}{at}."} for at, role in enumerate(roles)]
+            self._hidden[roles] = []
+            with suppress(Unrenderable):  # it may want more of a message, and says so for the real ones
+                text = self._chat.render(messages, open_reply=open_reply)
+                self._hidden[roles] = [x["role"] for x in messages if x["content"] not in text]
+        return self._hidden[roles]
+
     def remarks(self, messages: Sequence[Message], tools: Any, turns: Sequence[int]) -> Iterator[str]:
         """What the template does to this conversation that its author may not expect."""
         history = ""
         for at in turns:
             message, (prompt, reply) = messages[at], self._texts(messages[: at + 1], tools)
             calls = [call.get("function", call) for call in message.get("tool_calls") or ()]
-            if not all(call["name"] in reply for call in calls):
+            bare = [*messages[:at], {"role": "assistant", "content": message.get("content") or ""}]
+            if calls and (
+                not all(call["name"] in reply for call in calls) or self._texts(bare, tools)[1] == reply
+            ):
                 raise Skip("the chat template leaves out its tool calls")
             if any(isinstance(x := call.get("arguments"), str) and json.dumps(x) in reply for call in calls):
                 yield "the chat template puts quotes around tool-call arguments that are text, not objects"
             written = (
                 message.get(name) for name in ("content", "reasoning_content", "reasoning", "thinking")
             )
-            if not all(_within(text, prompt + reply) for text in written if isinstance(text, str)):
+            if not all(within_text(text, prompt + reply) for text in written if isinstance(text, str)):
                 yield "the chat template leaves out reasoning or text beside a call, which is not trained"
             if tools and at == turns[0] and prompt == self._chat.render(messages[:at]):
                 yield "the chat template does not show the list of tools"
-            if not _within(history, prompt):
+            if not within_text(history, prompt):
                 yield "the chat template shortens earlier replies, so each is trained as it was when new"
             history = message.get("content") or ""
 
@@ -88,7 +103,7 @@ class Turns:
             self._chat.render(messages, tools, open_reply=False),
         )
         content, calls = last.get("content") or "", last.get("tool_calls")
-        if whole.startswith(prompt) and (calls or _within(content, whole[len(prompt) :])):
+        if whole.startswith(prompt) and (calls or within_text(content, whole[len(prompt) :])):
             return prompt, whole[len(prompt) :]
         # The template writes a finished conversation in another way. A stand-in shows where a reply goes.
         stand_in = [*earlier, {"role": "assistant", "content": STAND_IN}]
@@ -98,7 +113,9 @@ class Turns:
                 "the chat template does not write this reply after its generation prompt, as when it reasons "
                 "though thinking is off. Check policy.tokenizer.chat_template and chat_template_kwargs."
             )
-        reply = whole[len(before) :] if calls or _within(content, whole[len(before) :]) else content + after
+        reply = (
+            whole[len(before) :] if calls or within_text(content, whole[len(before) :]) else content + after
+        )
         opener = prompt[len(before) :].strip() if prompt.startswith(before) else ""  # such as <think>
         if opener and reply.lstrip().startswith(opener):
             reply = reply.lstrip().removeprefix(opener).lstrip("\n")
@@ -116,6 +133,6 @@ class Turns:
         return prompt, reply
 
 
-def _within(part: str, text: str) -> bool:
+def within_text(part: str, text: str) -> bool:
     """Templates are free with white space."""
     return part in text or "".join(part.split()) in "".join(text.split())

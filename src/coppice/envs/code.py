@@ -16,6 +16,8 @@ _SECONDS = 10.0
 
 
 class CodeHost(Host):
+    earns = False
+
     def __init__(self, key: str, block: EnvConfig) -> None:
         if reason := sandbox.why_unavailable():
             message = (

@@ -50,6 +50,7 @@ class Host:
 
     source: str  # changes when episodes would go differently
     needs_answer = False
+    earns = True  # whether its turns can have rewards
 
     async def start(self, caller: ThreadCaller) -> Fault | None:
         self.caller = caller

@@ -1,6 +1,5 @@
 """What one call of a reward function comes to: a score, or the reason there is none."""
 
-import math
 import traceback
 from dataclasses import dataclass
 from pathlib import Path
@@ -10,6 +9,7 @@ from coppice.types import Message
 
 _QUOTE_LENGTH = 16  # this many characters in common with a message make a quotation
 _DETAIL_LENGTH = 300
+_FLOAT32_LIMIT = 1e38
 
 
 @dataclass(frozen=True)
@@ -59,7 +59,7 @@ def outcome_of(returned: Any) -> Outcome:
     if not hasattr(returned, "__float__") or isinstance(returned, str) or getattr(returned, "ndim", 0) > 0:
         return Fault(f"returned a {type(returned).__name__}; return one number, or None to skip the reply")
     value = float(returned)
-    if not math.isfinite(value):
+    if not abs(value) < _FLOAT32_LIMIT:
         return Fault(f"returned {value}; return a finite number, or None to skip the reply")
     return Score(value)
 

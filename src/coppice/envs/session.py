@@ -15,6 +15,8 @@ from coppice.envs.outcome import Fault, Outcome, outcome_of
 from coppice.envs.rewards import Reward
 from coppice.types import Feedback, Message, Prompt, Turn
 
+_TURNS = "turns"  # the name of rewards that an environment gives none
+
 
 class Caller(Protocol):
     """Somewhere to run reward functions under a deadline."""
@@ -106,8 +108,8 @@ class Session:
             if isinstance(score, Fault):
                 return Fault(f"gave no usable reward: it {score.summary}")
             self._total += score.value
-            if name is not None:
-                self._parts[str(name)] += score.value
+            if name is not None or score.value:
+                self._parts[_TURNS if name is None else str(name)] += score.value
         if step.extracted is not None:
             self._extracted = str(step.extracted)
         if step.done and not opening:
@@ -117,6 +119,8 @@ class Session:
     async def _finish(self, messages: list[Message]) -> Feedback:
         if self.interactive:
             await self.close()
+        if self._block.host and self._block.host.earns and not self._parts:
+            self._parts[_TURNS] = 0.0
         if not self.failed:
             await self._score(messages + self._last_word)
         failure = "; ".join(self._failures) or None

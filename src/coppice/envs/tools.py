@@ -25,6 +25,8 @@ if TYPE_CHECKING:
 class Toolbox(Host, Game):
     """Tools keep nothing for an episode, so this one object plays them all."""
 
+    earns = False
+
     def __init__(self, key: str, specs: list[str]) -> None:
         self._key = key
         self._functions: dict[str, Callable[..., Any]] = {}

@@ -13,13 +13,11 @@ from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForSequenceC
 from coppice.config import PolicyConfig
 from coppice.errors import InputError, Problem
 from coppice.models.language_model import LanguageModel, is_scorer
-from coppice.models.lora import SETTINGS, add_adapters, choose_layers, is_adapter, merge_adapters
+from coppice.models.lora import MERGED, SETTINGS, add_adapters, choose_layers, is_adapter, merge_adapters
 from coppice.models.probe import wrap
 
 # Tokenizers of one family differ in a few special tokens at most.
 SAME_VOCABULARY = 0.95
-# Beside an adapter, the folder with the config of the model that merging gives.
-MERGED = "merged"
 _EXPERT_COUNTS = ("num_experts", "num_local_experts", "n_routed_experts")
 
 
@@ -129,7 +127,10 @@ def load_model(
 def load_module(name: str, config: Any, scores: bool) -> Any:
     """Plain transformers' model. An adapter is merged into its base."""
     if is_adapter(name):
-        module = merge_adapters(load_module(base_of(name), config, scores), name)
+        try:
+            module = merge_adapters(load_module(base_of(name), config, scores), name)
+        except (OSError, ValueError, RuntimeError, SafetensorError) as error:
+            raise _unloadable(name, error) from error
         if not scores and (Path(name) / "generation_config.json").is_file():
             module.generation_config = transformers.GenerationConfig.from_pretrained(name)
         return module
@@ -151,7 +152,10 @@ def load_module(name: str, config: Any, scores: bool) -> Any:
 
 
 def base_of(adapter: str | Path) -> str:
-    base = json.loads((Path(adapter) / SETTINGS).read_bytes())["base_model_name_or_path"]
+    try:
+        base = str(json.loads((Path(adapter) / SETTINGS).read_bytes())["base_model_name_or_path"])
+    except (ValueError, KeyError, TypeError) as error:
+        raise _unloadable(str(adapter), error) from error
     if Path(base).is_absolute() and not Path(base).is_dir():
         message = f"{adapter} is an adapter of {base}, which is gone. Put it back, or name it in {SETTINGS}."
         raise InputError.at("policy.model_name", message)
@@ -207,4 +211,6 @@ def _tokenizer_misfit(policy: PolicyConfig, vocabulary: int, tokenizer: Any) -> 
 def _unloadable(name: str, error: Exception) -> InputError:
     cause = str(error).strip().splitlines()[0]
     message = f"cannot load {name}. Give a hub id or a folder saved by transformers. ({cause})"
+    if Path(name).is_dir() and (steps := sorted(path.name for path in Path(name).glob("step_*"))):
+        message = f"{name} holds a run's checkpoints. Name one of them: {', '.join(steps)}."
     return InputError.at("policy.model_name", message)

@@ -1,5 +1,6 @@
 """Low-rank adapters. peft holds, names, saves and merges them; `products` computes them."""
 
+import json
 import math
 import os
 from fnmatch import fnmatchcase
@@ -16,6 +17,8 @@ from coppice.errors import InputError, Problem
 from coppice.models.products import LINEAR_LAYERS, Adapter, plain_forward
 
 SETTINGS, WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
+MERGED = "merged"  # beside those, the folder with the config of the model that merging gives
+_SAMPLE = f"{MERGED}/base.json"
 # Megatron's fused layers, as transformers' models name their parts.
 _FUSED = {
     "linear_qkv": ("q_proj", "k_proj", "v_proj", "qkv_proj"),
@@ -34,13 +37,22 @@ def choose_layers(module: Any, policy: PolicyConfig, lora: LoraConfig) -> dict[s
     head = module.get_output_embeddings() or getattr(module, "score", None)
     tied = head is not None and head.weight is module.get_input_embeddings().weight
     linear = {name: layer for name, layer in module.named_modules() if type(layer) in LINEAR_LAYERS}
+    if tied and lora.train_embeddings and not hasattr(module.base_model, "embed_tokens"):
+        message = f"peft would untie the embeddings of {policy.model_name}. Turn this off, or LoRA."
+        raise InputError.at(f"{policy.lora_key}.train_embeddings", message)
     if tied or lora.train_embeddings or not lora.targets or policy.reward_model_cfg.enabled:
         linear = {name: layer for name, layer in linear.items() if layer is not head}
     offered = f"These can be adapted: {', '.join(dict.fromkeys(name.rpartition('.')[2] for name in linear))}."
-    if idle := [pattern for pattern in lora.targets if not any(_matches(name, pattern) for name in linear)]:
-        raise InputError(
-            Problem(f"{policy.lora_key}.target_modules", f"{x} is no layer. {offered}") for x in idle
-        )
+    offered += " For the embeddings and the head, set train_embeddings." * (not lora.train_embeddings)
+    # A pattern to exclude may have been written for another model, and so may the name of the head.
+    named = [name for name in lora.exclude_modules if "*" not in name and name != "lm_head"]
+    if problems := [
+        Problem(f"{policy.lora_key}.{key}", f"{pattern} is no layer. {offered}")
+        for key, patterns in (("target_modules", lora.targets), ("exclude_modules", named))
+        for pattern in patterns
+        if not any(_matches(name, pattern) for name in linear)
+    ]:
+        raise InputError(problems)
     chosen = {
         name: layer
         for name, layer in linear.items()
@@ -55,7 +67,7 @@ def choose_layers(module: Any, policy: PolicyConfig, lora: LoraConfig) -> dict[s
 def _matches(name: str, pattern: str) -> bool:
     start, dot, last = pattern.rpartition(".")
     patterns = [start + dot + part for part in (last, *_FUSED.get(last, ()))]
-    return any(fnmatchcase(name, each) or fnmatchcase(name, f"*.{each}") for each in patterns)
+    return any(fnmatchcase(f".{name}.", f"*.{each}.*") for each in patterns)
 
 
 def add_adapters(module: Any, policy: PolicyConfig, lora: LoraConfig) -> Any:
@@ -76,7 +88,9 @@ def add_adapters(module: Any, policy: PolicyConfig, lora: LoraConfig) -> Any:
         ensure_weight_tying=tied,
         fan_in_fan_out=not all(isinstance(layer, nn.Linear) for layer in layers.values()),
     )
-    model = peft.get_peft_model(module, settings)
+    sample = _sample(module)
+    model: Any = peft.get_peft_model(module, settings)
+    model.base_sample = sample
     base = policy.model_name
     settings.base_model_name_or_path = os.path.abspath(base) if os.path.isdir(base) else base
     for name, layer in layers.items():
@@ -91,15 +105,38 @@ def add_adapters(module: Any, policy: PolicyConfig, lora: LoraConfig) -> Any:
     return model
 
 
+def save_adapters(model: Any, folder: Path) -> None:
+    module = model.get_base_model()
+    model.save_pretrained(folder, save_embedding_layers=False)
+    (folder / "README.md").unlink()
+    module.config.architectures = [type(module).__name__]
+    module.config.save_pretrained(folder / MERGED)
+    (folder / _SAMPLE).write_text(json.dumps(model.base_sample), encoding="utf-8")
+
+
+def _sample(module: Any) -> list[float]:
+    """Enough of the weights to know them again."""
+    return [each.flatten()[:16].sum().item() for each in module.base_model.parameters()]
+
+
+def _check_base(sample: list[float], folder: Path) -> None:
+    saved = json.loads((folder / _SAMPLE).read_bytes()) if (folder / _SAMPLE).is_file() else sample
+    if len(saved) != len(sample) or not torch.allclose(torch.tensor(saved), torch.tensor(sample), atol=1e-6):
+        message = f"the base model of {folder} has changed since that adapter was trained. Restore it."
+        raise InputError.at("policy.model_name", message)
+
+
 def load_adapters(model: Any, folder: Path) -> None:
     import peft
 
+    _check_base(model.base_sample, folder)
     peft.set_peft_model_state_dict(model, load_file(folder / WEIGHTS))
 
 
 def merge_adapters(module: Any, folder: str) -> Any:
     import peft
 
+    _check_base(_sample(module), Path(folder))
     settings = peft.PeftConfig.from_pretrained(folder)
     settings.task_type = None  # a reward model may start from a language model's adapter
     return peft.PeftModel.from_pretrained(module, folder, config=settings).merge_and_unload().requires_grad_()

@@ -8,7 +8,8 @@ import torch
 from transformers import GenerationConfig
 
 from coppice.models.language_model import LanguageModel, StockModel, is_scorer
-from coppice.models.loading import MERGED, load_module, stored_config
+from coppice.models.loading import load_module, stored_config
+from coppice.models.lora import save_adapters
 from coppice.models.probe import TOLERANCE
 from coppice.models.tree import Path
 
@@ -30,10 +31,7 @@ def save_model(model: LanguageModel, tokenizer: Any, stop_token_ids: list[int], 
         if not isinstance(text.eos_token_id, list) and stop_token_ids:
             text.eos_token_id = stop_token_ids[0]
     if model.adapters:
-        model.adapters.save_pretrained(folder, save_embedding_layers=False)
-        (folder / "README.md").unlink()
-        module.config.architectures = [type(module).__name__]
-        module.config.save_pretrained(folder / MERGED)
+        save_adapters(model.adapters, folder)
         if not model.scores:
             module.generation_config.save_pretrained(folder)
     else:

@@ -34,10 +34,13 @@ def shaped_reward(episode: Episode, config: RewardConfig) -> float | None:
     return reward - max(excess, 0) * shaping.overlong_buffer_penalty / shaping.overlong_buffer_length
 
 
-def has_spread(group: Group, config: RewardConfig) -> bool:
+def has_spread(group: Group, config: GrpoConfig) -> bool:
     """Whether dynamic sampling keeps it. A penalty for length alone does not count."""
-    rewards = (episode.feedback.reward for episode in group.episodes)
-    return not _all_equal([scaled_reward(reward, config) for reward in rewards if reward is not None])
+    scored = [episode.feedback for episode in group.episodes if episode.feedback.reward is not None]
+    columns = [[each.reward or 0.0 for each in scored]]
+    if config.adv_estimator.name == "gdpo":
+        columns = [[x.parts.get(name, 0.0) for x in scored] for each in scored for name in each.parts]
+    return not all(_all_equal([scaled_reward(reward, config) for reward in column]) for column in columns)
 
 
 def group_advantages(group: Group, config: GrpoConfig) -> list[float | None]:
@@ -52,6 +55,8 @@ def decoupled_advantages(groups: Sequence[Group], config: GrpoConfig) -> list[li
         parts = [None if x.feedback.reward is None else x.feedback.parts for x in group.episodes]
         names = sorted({name for own in parts for name in own or ()})
         weights = config.adv_estimator.reward_weights or [1.0] * len(names)
+        if len(names) == 1 and all(len(x.feedback.parts) < 2 for each in groups for x in each.episodes):
+            raise RunError(f"gdpo needs two rewards or more, but the episodes have only {names[0]}.")
         if names and len(weights) != len(names):
             message = f"grpo.adv_estimator.reward_weights has {len(weights)} weights for {', '.join(names)}."
             raise RunError(message)

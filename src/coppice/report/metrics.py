@@ -12,16 +12,17 @@ _Figures = dict[str, float | None]
 
 
 def rollout_metrics(
-    groups: Sequence[Group], rewards: PerEpisode, advantages: PerEpisode | None
+    groups: Sequence[Group], rewards: PerEpisode, advantages: PerEpisode, signal: PerEpisode | None = None
 ) -> dict[str, float]:
     """The pooled `train/` figures, and `train-<dataset>/` ones. `rewards` are after scaling and shaping."""
-    pooled = _training(groups, rewards, advantages or ()) | _lengths(groups)
+    signal = advantages if signal is None else signal
+    pooled = _training(groups, rewards, signal) | _lengths(groups)
     metrics = _named("train", pooled | (_advantages(advantages) | _baselines(rewards) if advantages else {}))
     for dataset, members in _by_dataset(groups).items():
         figures = _training(
             [groups[i] for i in members],
             [rewards[i] for i in members],
-            [advantages[i] for i in members] if advantages else (),
+            [signal[i] for i in members] if signal else (),
         )
         metrics |= _named(f"train-{dataset}", figures)
     return metrics
@@ -35,11 +36,11 @@ def validation_metrics(groups: Sequence[Group]) -> dict[str, float]:
     return metrics
 
 
-def _training(groups: Sequence[Group], rewards: PerEpisode, advantages: PerEpisode) -> _Figures:
+def _training(groups: Sequence[Group], rewards: PerEpisode, signal: PerEpisode) -> _Figures:
     return {
         "reward": _mean(_scored(rewards)),
         "mean_gen_tokens_per_sample": _mean(_reply_lengths(groups)),
-        "groups_with_signal": _mean(any(values) for values in advantages),
+        "groups_with_signal": _mean(any(values) for values in signal),
         **_outcomes(groups),
     }
 

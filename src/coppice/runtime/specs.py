@@ -46,12 +46,9 @@ def _reader_of(policy: ModelSpec, settings: PolicyConfig) -> ModelSpec:
     """A model that is given the policy's tokens as they are."""
     config, chat = read_model_config(settings), Chat.load(settings.tokenizer)
     check_fit(settings, config, chat.tokenizer)
-    own, theirs = (each.tokenizer.get_vocab().items() for each in (chat, policy.chat))
-    highest = max(token for _, token in theirs if token < policy.config.get_text_config().vocab_size)
-    if (
-        len(own & theirs) < SAME_VOCABULARY * max(len(own), len(theirs))
-        or highest >= config.get_text_config().vocab_size
-    ):
+    own, theirs = chat.tokenizer.get_vocab(), policy.chat.tokenizer.get_vocab()
+    shared = own.keys() & theirs.keys()
+    if len(shared) < SAME_VOCABULARY * max(len(own), len(theirs)) or any(own[x] != theirs[x] for x in shared):
         message = f"has another vocabulary than {policy.settings.model_name}. Name a model of that family."
         raise InputError.at("policy.model_name", f"{settings.model_name} {message}")
     return ModelSpec(settings, config, policy.chat)
