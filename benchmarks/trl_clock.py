@@ -15,6 +15,8 @@ class StepClock(TrainerCallback):
             if parameter.requires_grad:
                 parameter.grad = parameter.new_zeros(parameter.shape)
         optimizer.step()
+        for state in optimizer.state.values():
+            state["step"].zero_()
         model.zero_grad()
 
     def on_step_begin(self, *args, **kwargs):

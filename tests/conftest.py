@@ -8,6 +8,8 @@ from coppice import cli
 from tests.runs import write_recipe, write_supervised
 from tests.tiny import save_tiny_model
 
+pytest.register_assert_rewrite("tests.runtime.helpers")
+
 SHARED = Path(__file__).parents[2] / "shared" / "data"
 
 

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 from coppice.config import Recipe, load_recipe
 from coppice.config.env import FROM_PYTHON
+from coppice.config.placement import place
 from coppice.config.recipe import speaking_of
 from coppice.config.tree import within
 from coppice.errors import InputError
@@ -113,11 +114,8 @@ def check(
     found: dict[str, Any] = {"ok": True, "errors": [], "ignored": [], "config": None, "resources": None}
     try:
         loaded = request.load(training=True)
-        training, devices = loaded.algorithm != "eval", loaded.config.cluster.model_dump()
-        idle = dict.fromkeys(devices, 0)
-        sampling = idle if loaded.config.supervised else devices
-        scoring = devices if loaded.config.reward_models else idle
-        resources = {"train": devices if training else idle, "generation": sampling, "reward_model": scoring}
+        training = loaded.algorithm != "eval"
+        resources = place(loaded.config, training).resources(loaded.config)
         found |= {"ignored": loaded.ignored, "config": loaded.resolved, "resources": resources}
         if not config_only:
             from coppice.algorithms.inspection import inspect

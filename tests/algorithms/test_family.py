@@ -10,6 +10,7 @@ from transformers import AutoModelForSequenceClassification
 import coppice
 from coppice.algorithms import rl
 from coppice.envs import Step
+from coppice.runtime.local import LocalRuntime
 from tests.runs import hashed, outcome, questions, rollouts, signal_during, steps_in
 from tests.tiny import load_stock, save_tiny_model
 
@@ -265,20 +266,37 @@ def test_dynamic_sampling_fills_each_step_with_whole_groups_until_the_epochs_end
 
 
 def test_an_episode_that_strays_from_its_sampler_leaves_the_loss_and_its_denominator(recipe, monkeypatch):
-    collect = rl.Collector.collect
+    collect = rl.Collector.score
 
     def straying(*arguments):
         groups = collect(*arguments)
         groups[0].episodes[0].sample.logprobs[0] -= 5
         return groups
 
-    monkeypatch.setattr(rl.Collector, "collect", straying)
+    monkeypatch.setattr(rl.Collector, "score", straying)
     recipe(grpo={"max_num_steps": 1, "seq_logprob_error_threshold": 2})
     result = run()
     step = result.metrics[1]
     assert (step["train/num_masked_seqs_by_logprob_error"], step["train/num_valid_samples"]) == (1, 7)
     assert step["train/global_valid_toks"] == sum(line["num_tokens"] for line in rollouts(result)[1:])
     assert step["train/max_seq_mult_prob_error"] < 1.001
+
+
+def test_g1_a_sampler_that_is_far_from_the_trainer_stops_the_run_before_the_update(
+    recipe, monkeypatch, gradients
+):
+    load = LocalRuntime.__init__
+
+    def with_other_weights(runtime, *arguments):
+        load(runtime, *arguments)
+        runtime.generator.model = runtime._load("policy")
+        for parameter in runtime.generator.model.module.parameters():
+            parameter.data.mul_(-2)
+
+    monkeypatch.setattr(LocalRuntime, "__init__", with_other_weights)
+    with pytest.raises(coppice.RunError, match="far from the trainer's"):
+        coppice.run(recipe())
+    assert not gradients
 
 
 def test_g5_a_row_that_hangs_or_fails_is_named_and_replaced(recipe, capsys):

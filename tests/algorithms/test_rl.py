@@ -26,14 +26,14 @@ def ascii_share(response):
 @pytest.fixture
 def sampled(monkeypatch):
     """Each step's groups as (prompt, replies), in tokens."""
-    steps, collect = [], Collector.collect
+    steps, collect = [], Collector.score
 
     def recording(*arguments):
         groups = collect(*arguments)
         steps.append([(group.prompt.tokens, [x.sample.tokens for x in group.episodes]) for group in groups])
         return groups
 
-    monkeypatch.setattr(Collector, "collect", recording)
+    monkeypatch.setattr(Collector, "score", recording)
     return steps
 
 

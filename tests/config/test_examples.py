@@ -26,12 +26,9 @@ def test_a_shipped_recipe_loads_and_its_prompt_takes_a_question(path):
             assert "QUESTION" in (ROOT / entry.prompt_file).read_text().format("QUESTION")
 
 
-def test_the_acereason_recipe_needs_only_its_devices_turned_off(problems):
-    path = CONFIGS / "recipes" / "llm" / "grpo-acereason-math-7b-16K.yaml"
-    sizes = [f"policy.dtensor_cfg.{kind}_parallel_size" for kind in ("tensor", "context")]
-    refused = problems(path)
-    assert set(refused) == {"cluster.gpus_per_node", *sizes}
-    config = load_recipe(path, [f"{key}=1" for key in refused]).config
+def test_the_acereason_recipe_loads_with_its_layout():
+    config = load_recipe(CONFIGS / "recipes" / "llm" / "grpo-acereason-math-7b-16K.yaml").config
+    assert (config.cluster.gpus_per_node, config.policy.parallel_sizes) == (8, (2, 2))
     assert (config.policy.train_token_budget, config.policy.logprob_token_budget) == (16384, 32768)
     assert "\\boxed{}" in (ROOT / config.data.train_entries[0].prompt_file).read_text().format("")
 

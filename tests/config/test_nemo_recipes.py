@@ -16,10 +16,6 @@ from coppice.errors import InputError
 
 PAGE = Path(__file__).parents[2] / "docs" / "nemo-rl.md"
 FEATURES = {key: row.feature for row in REFUSALS for key in (row.key, in_own_terms(row.key))}
-LAYOUT = {
-    *("more than one device", "tensor parallelism", "context parallelism", "CPU offload"),
-    "generation on its own devices",
-}
 ONE_DEVICE = [
     "cluster.gpus_per_node=1",
     "policy.dtensor_cfg={tensor_parallel_size: 1, context_parallel_size: 1}",
@@ -56,11 +52,7 @@ def test_each_recipe_is_accepted_or_refused_for_the_reasons_in_the_docs(shared, 
     counts = Counter(name for reasons in verdicts for name in reasons)
     rows = [
         ("Accepted as they are", sum(not reasons for reasons in verdicts)),
-        (
-            "Refused only for devices",
-            sum(set() < reasons <= LAYOUT for reasons in verdicts),
-        ),
-        ("Refused for anything else", sum(not reasons <= LAYOUT for reasons in verdicts)),
+        ("Refused", sum(map(bool, verdicts))),
         *sorted(counts.items(), key=lambda item: (-item[1], item[0])),
     ]
     expected = [f"| {name} | {count} |" for name, count in rows]

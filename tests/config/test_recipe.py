@@ -159,7 +159,7 @@ def test_the_overrides_that_refusals_print_make_the_recipe_load(write, problems,
     path = write(yaml.safe_dump(tree))
     found = problems(path, *backend)
     assert ("policy.megatron_cfg.fp8_cfg.enabled" in found) == bool(backend)
-    assert ("policy.dtensor_cfg.tensor_parallel_size" in found) != bool(backend)
+    assert ("policy.dtensor_cfg.automodel_kwargs.freeze_config" in found) != bool(backend)
     load_recipe(path, backend + [message.partition("without it: ")[2] for message in found.values()])
 
 

@@ -67,6 +67,13 @@ def test_a_worker_that_dies_is_replaced(ask, rewards):
         assert ask(envs, "2").result().reward == 2
 
 
+def test_a_call_whose_worker_is_killed_is_made_again(ask, rewards, tmp_path):
+    once = f"(mark := pathlib.Path('{tmp_path}/once')).exists() or mark.touch() or os.kill(os.getpid(), 9)"
+    with Environments({"e": EnvConfig(reward=f"{rewards}:run")}) as envs:
+        assert ask(envs, once).result().reward == 1
+        assert "exit status -9" in ask(envs, "os.kill(os.getpid(), 9)").result().failure
+
+
 def test_a_function_that_a_worker_cannot_import_fails_every_reply(ask, rewards):
     envs = Environments({"e": EnvConfig(reward=f"{rewards}:run")})
     rewards.unlink()

@@ -7,7 +7,7 @@ import torch
 
 from coppice.errors import RunError
 from coppice.generate import Generator, Request, Stopping, decoders
-from coppice.generate.engine import draw
+from coppice.generate.engine import Sampling, draw
 from coppice.models import kernels, products
 from coppice.models.distribution import Distribution
 from coppice.train.learner import Learner
@@ -238,3 +238,24 @@ def test_a_later_turn_goes_on_from_the_keys_and_values_of_those_before(
         once = sum(last) - 2 * sum(len(request.prompt) for request in first)
         assert (sum(computed) <= once) == (tokens > 600)
     assert_trainer_agrees(model, requests, samples, Distribution())
+
+
+@pytest.mark.parametrize("family", ["llama", "gemma2"])
+@pytest.mark.parametrize("forget", [False, True])
+def test_replies_under_way_go_on_with_new_weights(tiny_folder, family, forget):
+    old, model = load(tiny_folder(family)), load(tiny_folder(family))
+    sampling, prompt = Sampling(Generator(model, Distribution(), Stopping(), 10**8)), [5, 6, 7]
+    sampling.add([(0, Request(prompt, 3, 9, [0]))])
+    assert not [done for _ in range(4) for done in sampling.step()]
+    with sampling.paused(forget):
+        for parameter in model.module.parameters():
+            parameter.data.mul_(1.2)
+    samples = [sample for _ in range(20) if sampling.busy for _, _, sample in sampling.step()]
+    sampling.close()
+    assert [len(sample.tokens) for sample in samples] == [9] * 3
+    for sample in samples:
+        scored = [Targets(prompt + sample.tokens, range(3, 12))]
+        (before,), (after,) = (Learner(each, Distribution(), 99, 99).forward(scored) for each in (old, model))
+        assert sample.logprobs[:4] == pytest.approx(before[:4].tolist(), abs=1e-4)
+        assert sample.logprobs[4:] != pytest.approx(before[4:].tolist(), abs=1e-2)
+        assert (sample.logprobs[4:] == pytest.approx(after[4:].tolist(), abs=1e-4)) == forget

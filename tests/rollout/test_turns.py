@@ -122,7 +122,7 @@ def test_a_slow_episode_holds_up_no_other(recipe):
 
 def test_every_environment_is_closed_when_a_run_fails_between_turns(recipe, monkeypatch):
     EVENTS.clear()
-    monkeypatch.setattr(Generator, "_extend", lambda *_: 1 / 0)
+    monkeypatch.setattr(Generator, "extend", lambda *_: 1 / 0)
     with pytest.raises(ZeroDivisionError):
         coppice.run(recipe(grpo={"max_rollout_turns": 3}, env={"mine": {"env_class": f"{__name__}:Slow"}}))
     assert EVENTS == ["closed"] * 5

@@ -1,4 +1,3 @@
-import random
 from contextlib import nullcontext
 
 import pytest
@@ -10,30 +9,8 @@ from coppice.models.distribution import Distribution
 from coppice.models.language_model import TreeModel
 from coppice.train.learner import Learner
 from coppice.types import Targets
-from tests.tiny import END, FAMILIES, FAST, load, load_stock, padded_logprobs
-
-
-def groups(seed=0):
-    """Two prompts with one beginning. Replies of 1 to 60 tokens, two that begin alike, and a repeated one."""
-    draw = random.Random(seed)
-
-    def text(length):
-        return [draw.randrange(256) for _ in range(length)]
-
-    system, opening = text(40), text(3)
-    sequences = []
-    for prompt in (system + text(45), system + text(5)):
-        replies = [[END], [*text(1), END], opening + text(27), opening + text(57), [END], opening]
-        sequences += [Targets(prompt + r, range(len(prompt), len(prompt) + len(r))) for r in replies]
-    return sequences
-
-
-def weighted(indices, logprobs):
-    """A loss in which every token of every sequence has a weight of its own."""
-    return sum(
-        (each * torch.arange(len(each)).add(index).cos()).sum()
-        for index, each in zip(indices, logprobs, strict=True)
-    )
+from tests.tiny import FAMILIES, FAST, load, load_stock, padded_logprobs
+from tests.train.lessons import Weighted, groups, sides, weighted
 
 
 def check_against_stock(folder, budget, sampling=None, warp=lambda logits: logits, tolerance=1e-4, **policy):
@@ -41,10 +18,9 @@ def check_against_stock(folder, budget, sampling=None, warp=lambda logits: logit
     expected = weighted(range(len(sequences)), padded_logprobs(stock, sequences, warp))
     expected.backward()
 
-    def loss(indices, logprobs):
-        return weighted(indices, logprobs.filtered.split([len(sequences[i].positions) for i in indices]))
-
-    value = Learner(model, sampling or Distribution(), budget, budget).forward_backward(sequences, loss)
+    value = (
+        Learner(model, sampling or Distribution(), budget, budget).learn(sides(sequences), Weighted(1)).loss
+    )
     assert value == pytest.approx(expected.item(), abs=10 * tolerance)
     largest = max(parameter.grad.norm() for parameter in stock.parameters())
     for (name, ours), theirs in zip(model.module.named_parameters(), stock.parameters(), strict=True):
@@ -82,9 +58,7 @@ def test_activation_checkpointing_keeps_less_for_the_backward_pass(tiny_model, m
     def kept(enabled):
         model, sizes = load(tiny_model, dtensor_cfg={"activation_checkpointing": enabled}), []
         with torch.autograd.graph.saved_tensors_hooks(lambda t: sizes.append(t.nbytes) or t, lambda t: t):
-            Learner(model, Distribution(), 4096, 4096).forward_backward(
-                groups(), lambda _, x: x.filtered.sum()
-            )
+            Learner(model, Distribution(), 4096, 4096).learn(sides(groups()), Weighted(1))
         return sum(sizes)
 
     assert kept(True) < 0.6 * kept(False)

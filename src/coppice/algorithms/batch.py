@@ -1,14 +1,13 @@
 """A step's episodes with all that stays fixed through its updates: logprobs, values and advantages."""
 
-from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from collections.abc import Sequence
 from functools import partial
 
 import torch
 from torch import Tensor
 
 from coppice.config import Config, GaeConfig
-from coppice.models.distribution import Reading
+from coppice.models.distribution import Distribution, Reading
 from coppice.objectives.advantages import (
     centred_rewards,
     decoupled_advantages,
@@ -16,33 +15,18 @@ from coppice.objectives.advantages import (
     shaped_reward,
 )
 from coppice.objectives.distillation import teachers_top
+from coppice.objectives.lessons import Reply, joined
 from coppice.objectives.returns import explained_variance, gae, reward_kl, whitened
 from coppice.report import Console, Stopwatch
-from coppice.runtime.local import LocalRuntime
-from coppice.train.learner import Learner
-from coppice.types import Group, Targets
-
-
-@dataclass(eq=False)
-class Reply:
-    """An episode in the loss. Each tensor has a row for each of its sampled tokens."""
-
-    place: tuple[int, int]  # its group's id, and its index there
-    targets: Targets
-    reward: float
-    sampler: Tensor
-    advantages: Tensor
-    old: Tensor | None = None  # [tokens, 2]: filtered and unfiltered
-    reference: Tensor | None = None
-    values: Tensor | None = None
-    returns: Tensor | None = None
-    teacher: Tensor | None = None
+from coppice.runtime.interface import Runtime
+from coppice.train.learner import Learning
+from coppice.types import Group
 
 
 class Batch:
     def __init__(
         self,
-        runtime: LocalRuntime,
+        runtime: Runtime,
         config: Config,
         groups: Sequence[Group],
         step: int,
@@ -63,7 +47,7 @@ class Batch:
             differ = len({x for row in self.signal.values() for x in row} - {None}) > 1
             self.signal = {group: [float(differ)] for group in self.signal}
         self._vocabulary = min(
-            x.model.vocabulary for x in (runtime.policy, runtime.teacher, *(runtime.critic or ())[:1]) if x
+            x.vocabulary for x in (runtime.policy, runtime.teacher, *(runtime.critic or ())[:1]) if x
         )
         self._slots = [self._reply(group, index) for group in groups for index in range(len(group.episodes))]
         if runtime.teacher and config.distillation:
@@ -72,7 +56,12 @@ class Batch:
                     "teacher",
                     runtime.teacher,
                     self.replies,
-                    partial(self._top, config.distillation.topk_logits_k),
+                    partial(
+                        _top,
+                        runtime.distribution,
+                        runtime.policy.vocabulary,
+                        config.distillation.topk_logits_k,
+                    ),
                 )
             return
         with clock.time("policy_and_reference_logprobs"):
@@ -90,7 +79,7 @@ class Batch:
         unreadable = max(episode.sample.tokens, default=self._vocabulary) >= self._vocabulary
         if filtered or unreadable or (advantage is None and config.estimator):
             return None
-        sampler = torch.tensor(episode.sample.logprobs, device=self._runtime.model.device)
+        sampler = torch.tensor(episode.sample.logprobs, device=self._runtime.device)
         reward = shaped_reward(episode, config.rewarding) or 0.0
         return Reply(
             (group.id, index), episode.targets, reward, sampler, torch.full_like(sampler, advantage or 0.0)
@@ -113,13 +102,11 @@ class Batch:
         return [reply for reply in batch if self.advantages[reply.place[0]][reply.place[1]]] or batch[:1]
 
     def _read(
-        self, name: str, learner: Learner, replies: Sequence[Reply], reading: Reading | None = None
+        self, name: str, learner: Learning, replies: Sequence[Reply], reading: Reading | None = None
     ) -> None:
-        self._console.phase(name if reading or learner.model.scores else "logprobs", len(replies))
+        self._console.phase(name if name in ("teacher", "values") else "logprobs", len(replies))
         targets = [reply.targets for reply in replies]
-        for reply, read in zip(
-            replies, learner.read(targets, reading or learner.logprobs, self._console.advance), strict=True
-        ):
+        for reply, read in zip(replies, learner.read(targets, reading, self._console.advance), strict=True):
             setattr(reply, name, read if reading or name == "old" else read[:, 0])
 
     def _find_logprobs(self) -> None:
@@ -161,9 +148,10 @@ class Batch:
             values, returns = joined(x.values for x in replies), joined(x.returns for x in replies)
             self.metrics["critic/explained_var"] = explained_variance(values, returns)
 
-    def _top(self, k: int, logits: Tensor, _: Tensor) -> Tensor:
-        """A larger model of a family may have more unused rows in its head."""
-        return teachers_top(self._runtime.distribution.scaled(logits[:, : self._runtime.model.vocabulary]), k)
+
+def _top(distribution: Distribution, vocabulary: int, k: int, logits: Tensor, _: Tensor) -> Tensor:
+    """A larger model of a family may have more unused rows in its head."""
+    return teachers_top(distribution.scaled(logits[:, :vocabulary]), k)
 
 
 def _first_advantages(groups: Sequence[Group], config: Config) -> list[list[float | None]]:
@@ -181,11 +169,3 @@ def _first_advantages(groups: Sequence[Group], config: Config) -> list[list[floa
 def _sampler_error(old: Tensor, sampler: Tensor) -> float:
     """Over the tokens that the trainer's top-k and top-p keep."""
     return (old - sampler)[old.isfinite()].abs().exp().mean().item()
-
-
-def token_counts(replies: Sequence[Reply]) -> list[int]:
-    return [len(reply.sampler) for reply in replies]
-
-
-def joined(parts: Iterable[Tensor | None]) -> Tensor:
-    return torch.cat([part for part in parts if part is not None])

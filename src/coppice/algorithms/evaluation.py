@@ -16,7 +16,7 @@ from coppice.objectives.scores import cons_at_k, interval, pass_at_k
 from coppice.report import Console, Stopwatch
 from coppice.rollout.collector import Collector
 from coppice.runtime.allocator import reusing_memory
-from coppice.runtime.local import LocalSampler
+from coppice.runtime.choice import open_sampler
 from coppice.types import Episode, Group
 
 
@@ -49,8 +49,7 @@ def evaluate(setup: Setup, console: Console) -> EvalResult:
     settings, samples, seed = config.evaluation
     prompts = setup.data.validation_prompts(config.rollout.max_val_samples, config.loop.seed)
     folder = _new_folder(settings.save_path) if settings.save_path else None
-    with setup.environments, reusing_memory():
-        sampler = LocalSampler(config, models)
+    with setup.environments, reusing_memory(), open_sampler(config, models, console) as sampler:
         for note in sampler.notes:
             console.note(note)
         generation = config.policy.generation

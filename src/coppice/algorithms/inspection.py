@@ -8,6 +8,7 @@ import numpy as np
 from coppice.algorithms.resume import find_resume, identity
 from coppice.algorithms.setup import Setup, schedule
 from coppice.checkpoints.directory import Directory
+from coppice.config.placement import place
 from coppice.data import Chat, RowSet
 from coppice.models.loading import pick_device
 from coppice.runtime.memory import plan_memory
@@ -18,7 +19,10 @@ MEASURED_ROWS = 2000
 
 
 def inspect(setup: Setup, training: bool) -> dict[str, Any]:
-    memory = plan_memory(setup.recipe.config, setup.models, pick_device(), training)
+    placement = place(setup.recipe.config, training)
+    memory = plan_memory(
+        setup.recipe.config, setup.models, pick_device(), training, placement, placement.count()
+    )
     sets = setup.data.train + setup.data.validation
     return {
         "steps": schedule(setup)[1] if training else 0,

@@ -36,6 +36,10 @@ class Trainable(Protocol):
 
     state_bytes: int
 
+    @property
+    def lost(self) -> bool:
+        """Whether its weights have gone with a worker."""
+
     def probe(self) -> list[float]: ...
 
     def save(self, folder: Path, with_optimizer: bool) -> None: ...
@@ -151,7 +155,7 @@ class Journal:
             except Interrupted:
                 pass
             except Exception:
-                if not self._interrupts.held:
+                if not self._interrupts.held and not trainable.lost:
                     self._interrupts.hold()
                     self._save("stop")
                 self._saver.finish()

@@ -3,6 +3,7 @@
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
+from contextlib import closing
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -17,7 +18,8 @@ from coppice.errors import RunError
 from coppice.report import Console, Stopwatch
 from coppice.report.checks import judge
 from coppice.runtime.allocator import reusing_memory
-from coppice.runtime.local import LocalRuntime
+from coppice.runtime.choice import open_runtime
+from coppice.runtime.interface import Runtime
 
 Metrics = dict[str, float]
 
@@ -36,13 +38,19 @@ class Loop(ABC):
     held_out: Sequence[Any]
 
     def __init__(
-        self, setup: Setup, stream: PromptStream, steps: int, journal: Journal, console: Console
+        self,
+        setup: Setup,
+        stream: PromptStream,
+        steps: int,
+        journal: Journal,
+        console: Console,
+        runtime: Runtime,
     ) -> None:
         self.setup, self.config = setup, setup.recipe.config
         self.stream, self.steps, self.journal, self.console = stream, steps, journal, console
         if journal.state:
             stream.load_state_dict(journal.state["stream"])
-        self.runtime = LocalRuntime(self.config, setup.models, steps, journal.resumed)
+        self.runtime = runtime
         for note in self.runtime.notes:
             console.note(note)
 
@@ -58,6 +66,9 @@ class Loop(ABC):
 
     def save_more(self, folder: Path) -> None:  # noqa: B027
         """Write, in another thread, what is too large for `state`."""
+
+    def close(self) -> None:  # noqa: B027
+        """Stop what is going on in the background."""
 
     def run(self) -> None:
         if not self.journal.resumed and self._validates():
@@ -95,9 +106,13 @@ def train(kind: Callable[..., Loop], setup: Setup, console: Console, launched: f
         setup, steps, console, launched, partial(_ends_early, setup.recipe.config, stream)
     ) as journal:
         if not journal.complete:
-            with setup.environments, reusing_memory():
-                loop = kind(setup, stream, steps, journal, console)
-                journal.keep(loop.runtime, loop.run, loop.save_more)
+            with (
+                setup.environments,
+                reusing_memory(),
+                open_runtime(setup.recipe.config, setup.models, steps, journal.resumed, console) as runtime,
+                closing(kind(setup, stream, steps, journal, console, runtime)) as loop,
+            ):
+                journal.keep(runtime, loop.run, loop.save_more)
     result = RunResult(journal.folder.metrics(), journal.folder.path, journal.model_path, journal.complete)
     if not journal.trained:
         raise RunError(

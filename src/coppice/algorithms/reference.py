@@ -7,7 +7,7 @@ import numpy as np
 
 from coppice.data import Data
 from coppice.report import Console
-from coppice.train.learner import Learner
+from coppice.train.learner import Learning
 from coppice.types import Transcript
 
 _FILE = "reference.npy"  # a row for each pair: its set's place in the recipe, its row, chosen, rejected
@@ -27,7 +27,7 @@ class ReferenceTable:
     def lacking(self, pairs: Sequence[Transcript]) -> dict[tuple[int, int], Transcript]:
         return {key: pair for pair in pairs if (key := self._key(pair)) not in self._totals}
 
-    def fill(self, reference: Learner, pairs: Sequence[Transcript], console: Console) -> None:
+    def fill(self, reference: Learning, pairs: Sequence[Transcript], console: Console) -> None:
         """One batch at a time, so that its numbers do not depend on when the run was stopped."""
         if lacking := self.lacking(pairs):
             sequences = [sequence for pair in lacking.values() for sequence in pair.sequences]

@@ -27,9 +27,17 @@ _FREE = {
     **dict.fromkeys(SUPERVISED, f"{_LOOP} val_batches val_global_batch_size"),
     **dict.fromkeys(
         ("policy", "value"),
-        """dtensor_cfg.activation_checkpointing dtensor_cfg.enabled dynamic_batching
-        generation.kv_cache_gb logprob_batch_size megatron_cfg.activation_checkpointing sequence_packing
+        """dynamic_batching generation.colocated generation.kv_cache_gb logprob_batch_size sequence_packing
         train_micro_batch_size""",
+    ),
+    **dict.fromkeys(
+        ("policy.dtensor_cfg", "value.dtensor_cfg"),
+        "activation_checkpointing context_parallel_size cpu_offload enabled tensor_parallel_size",
+    ),
+    **dict.fromkeys(
+        ("policy.megatron_cfg", "value.megatron_cfg"),
+        """activation_checkpointing context_parallel_size optimizer.optimizer_cpu_offload
+        tensor_model_parallel_size""",
     ),
     "data": "num_workers",
 }

@@ -1,6 +1,6 @@
 """The one loop of the algorithms that sample: GRPO and its family, PPO and distillation."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable
 from statistics import fmean
 from typing import Any
 
@@ -12,8 +12,9 @@ from coppice.algorithms.update import Update
 from coppice.errors import RunError
 from coppice.objectives.advantages import has_spread, shaped_reward
 from coppice.report import Diagnoses, Stopwatch, rollout_metrics, validation_metrics
+from coppice.rollout.buffer import Buffer
 from coppice.rollout.collector import Collector
-from coppice.types import Group, Prompt
+from coppice.types import Group
 
 # A run stops once this many steps in a row have had no reply that could be scored.
 UNSCORED_STEPS = 3
@@ -30,12 +31,10 @@ class Reinforcement(Loop):
         self.settings = settings = self.config.rollout
         self.recent_rewards: dict[str, float] = dict(saved.get("recent_rewards", {}))
         self.unscored_steps: int = saved.get("unscored_steps", 0)
-        self.draws: int = saved.get("draws", self.journal.step)  # from the stream
-        self.groups: int = saved.get("groups", self.journal.step * settings.num_prompts_per_step)
         self.held_out = setup.data.validation_prompts(settings.max_val_samples, settings.seed)
         self.diagnoses = Diagnoses()
         self.warned: set[str] = set()
-        self.collector = Collector(
+        collector = Collector(
             runtime.generator,
             setup.environments,
             runtime.scorers,
@@ -44,14 +43,28 @@ class Reinforcement(Loop):
             settings.seed,
             self.console,
         )
+        counts = {"draws": self.journal.step, "groups": self.journal.step * settings.num_prompts_per_step}
+        self.buffer = Buffer(collector, self.stream, self.config, self.steps, counts | saved, runtime.apart)
+
+    def close(self) -> None:
+        self.buffer.close()
 
     def state(self) -> dict[str, Any]:
-        counts = {"unscored_steps": self.unscored_steps, "draws": self.draws, "groups": self.groups}
+        counts = self.buffer.state() | {"unscored_steps": self.unscored_steps}
         return super().state() | counts | {"recent_rewards": dict(self.recent_rewards)}
 
     def step(self, step: int, clock: Stopwatch) -> Metrics:
         fill = self._fill_with_signal if self.config.grpo.use_dynamic_sampling else self._fill
+        self._publish(clock)
         sampled, kept, metrics = fill(step, clock)
+        ages = [self.buffer.ages[group.id] for group in kept]
+        if self.config.asynchrony.enabled:
+            lag = {
+                "avg_trajectory_age": fmean(ages),
+                "max_trajectory_age": max(ages),
+                "buffer_size": self.buffer.waiting,
+            }
+            metrics |= {f"train/{name}": value for name, value in lag.items()}
         batch = Batch(self.runtime, self.config, kept, step, clock, self.console)
         advantages = [batch.advantages.get(group.id) or [None] * len(group.episodes) for group in sampled]
         self.journal.folder.log_rollouts(step, "train", sampled, advantages)
@@ -66,23 +79,18 @@ class Reinforcement(Loop):
             graded = (x for x in sampled if x.prompt.answer or self.config.env[x.prompt.env_name].interactive)
             self._report_failure("An episode failed, and is trained on as far as it went", graded)
         return metrics | Update(
-            self.runtime, self.config, batch, self.console, self.journal.before_update
+            self.runtime, self.config, batch, self.console, self.journal.before_update, any(ages)
         ).apply(clock)
 
-    def _draw(self, step: int, clock: Stopwatch) -> list[Prompt]:
-        self.draws += 1
-        with clock.time("data_processing"):
-            return self.stream.take(step, self.recent_rewards)
-
-    def _collect(self, prompts: Sequence[Prompt], clock: Stopwatch) -> list[Group]:
-        first_id, self.groups = self.groups, self.groups + len(prompts)
-        return self.collector.collect(
-            prompts, self.settings.num_generations_per_prompt, "train", first_id, clock
-        )
+    def _publish(self, clock: Stopwatch) -> None:
+        if self.runtime.apart:
+            with clock.time("prepare_for_generation/transfer_and_update_weights"):
+                self.runtime.publish(self.journal.step)
+        self.buffer.version, self.buffer.ages = self.journal.step, {}
 
     def _fill(self, step: int, clock: Stopwatch) -> tuple[list[Group], list[Group], Metrics]:
         """All that was sampled, and the step's groups. A row that fails outright gives way to another."""
-        kept = self._collect(self._draw(step, clock), clock)
+        (kept,) = self.buffer.take(step, self.recent_rewards, clock)
         sampled, sets = list(kept), {rows.name: rows for rows in self.setup.data.train}
         for _ in range(REPLACEMENTS if self.config.estimator else 0):
             failed = [
@@ -100,19 +108,24 @@ class Reinforcement(Loop):
                 self.console.warn(
                     f"Another row takes the place of one that failed: {group.episodes[0].feedback.failure}"
                 )
-            for at, group in zip(failed, self._collect(prompts, clock), strict=True):
+            for at, group in zip(failed, self.buffer.extra(prompts, clock), strict=True):
                 sampled.append(group)
                 kept[at] = group
         return sampled, kept, {}
 
     def _fill_with_signal(self, step: int, clock: Stopwatch) -> tuple[list[Group], list[Group], Metrics]:
         """Dynamic sampling. Prompts that are drawn beyond those that fill the step are not sampled."""
-        grpo, first_draw = self.config.grpo, self.draws
+        grpo = self.config.grpo
         size, sampled, kept = grpo.num_prompts_per_step, [], []
-        for prompts in self._in_steps(step, clock):
-            sampled += (groups := self._collect(prompts, clock))
+        draws = (
+            self.buffer.take(step, self.recent_rewards, clock)
+            for _ in range(grpo.dynamic_sampling_max_gen_batches)
+        )
+        for count, groups in ((count, groups) for count, draw in enumerate(draws, 1) for groups in draw):
+            sampled += groups
             kept += [group for group in groups if has_spread(group, grpo)]
             if len(kept) >= size:
+                batches = count
                 break
         else:
             self.journal.folder.log_rollouts(step, "train", sampled)
@@ -124,16 +137,10 @@ class Reinforcement(Loop):
         rewards = (shaped_reward(episode, grpo) for group in kept[:size] for episode in group.episodes)
         metrics = {
             "filtered_reward": fmean(reward for reward in rewards if reward is not None),
-            "dynamic_sampling_num_gen_batches": self.draws - first_draw,
+            "dynamic_sampling_num_gen_batches": batches,
             "dynamic_sampling_num_discarded_valid_samples": sum(len(group.episodes) for group in kept[size:]),
         }
         return sampled, kept[:size], {f"train/{name}": value for name, value in metrics.items()}
-
-    def _in_steps(self, step: int, clock: Stopwatch) -> Iterator[list[Prompt]]:
-        size = self.settings.num_prompts_per_step
-        for _ in range(self.config.grpo.dynamic_sampling_max_gen_batches):
-            prompts = self._draw(step, clock)
-            yield from (prompts[start : start + size] for start in range(0, len(prompts), size))
 
     def _warn_once(self, what: str, detail: str) -> None:
         if what not in self.warned:
@@ -176,7 +183,8 @@ class Reinforcement(Loop):
     def validate(self, step: int, clock: Stopwatch) -> Metrics:
         """Every validation draws the same random numbers, so that only the model moves the score."""
         samples = self.settings.val_num_generations_per_prompt
-        groups = self.collector.collect(self.held_out, samples, "validation", 0, clock)
+        self._publish(Stopwatch())
+        groups = self.buffer.now(self.held_out, samples, "validation", 0, clock)
         self.journal.folder.log_rollouts(step, "validation", groups)
         self.console.samples(groups, self.config.logger.num_val_samples_to_print)
         self._report_failure("A validation episode could not be scored, and is left out", groups)

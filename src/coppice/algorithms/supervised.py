@@ -1,22 +1,19 @@
 """The one loop of SFT, DPO and reward models."""
 
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
 from itertools import chain
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor
 
 from coppice.algorithms.loop import Loop, Metrics
 from coppice.algorithms.reference import ReferenceTable
 from coppice.config import DpoConfig
 from coppice.data import PromptStream
-from coppice.models.distribution import Logprobs
+from coppice.objectives.lessons import Lesson, Predict, Prefer, Rank, Side
 from coppice.objectives.sums import LossSums, loss_metrics
-from coppice.objectives.supervised import bradley_terry_loss, dpo_loss, sft_loss
 from coppice.report import Stopwatch
 from coppice.types import Targets, Transcript
 
@@ -38,52 +35,39 @@ class Supervised(Loop):
             for rows in self.setup.data.validation
         ]
 
-    def prepare(self, rows: Sequence[Transcript], clock: Stopwatch) -> None:
-        """Called before `loss` is asked about these rows."""
+    def sides(self, rows: Sequence[Transcript], clock: Stopwatch) -> list[Side]:
+        return [Side(number, targets) for number, targets in enumerate(_sequences(rows))]
 
-    def loss(self, rows: Sequence[Transcript], indices: list[int], outputs: Tensor) -> LossSums:
-        """`outputs` are those of some of the rows' sequences, which `indices` name in turn."""
-        return sft_loss(outputs)
-
-    def denominator(self, rows: Sequence[Transcript]) -> int:
-        return _scored_tokens(rows)
+    def lesson(self, rows: Sequence[Transcript]) -> Lesson:
+        return Predict(_scored_tokens(rows))
 
     def step(self, step: int, clock: Stopwatch) -> Metrics:
         with clock.time("data_processing"):
             rows = self.stream.take(step, {})
-        self.prepare(rows, clock)
-        sequences, denominator, optimizer = _sequences(rows), self.denominator(rows), self.runtime.optimizer
-        sums: list[LossSums] = []
-
-        def share(indices: list[int], outputs: Logprobs) -> Tensor:
-            sums.append(self.loss(rows, indices, outputs.unfiltered))
-            self.console.advance(len(indices))
-            return sums[-1].loss / denominator
-
-        self.console.phase("training", len(sequences))
-        with clock.time("policy_training"), _seeded(self.config.loop.seed, step):
-            metrics = {"loss": self.runtime.policy.forward_backward(sequences, share), "lr": optimizer.lr}
+        sides, optimizer = self.sides(rows, clock), self.runtime.optimizer
+        seed = int(np.random.SeedSequence([self.config.loop.seed, step]).generate_state(1)[0])
+        self.console.phase("training", len(sides))
+        with clock.time("policy_training"):
+            learnt = self.runtime.policy.learn(sides, self.lesson(rows), seed, False, self.console.advance)
+            metrics = {"loss": learnt.loss, "lr": optimizer.lr}
             self.journal.before_update()
             metrics["grad_norm"] = optimizer.step()
             optimizer.tick()
-        metrics |= loss_metrics(sums) | {
+        metrics |= loss_metrics(learnt.sums) | {
             "num_valid_samples": len(rows),
             "global_valid_seqs": len(rows) * (1 + self.config.on_pairs),
             "global_valid_toks": _scored_tokens(rows),
-            **({} if self.config.on_pairs else {"num_unmasked_tokens": denominator}),
+            **({} if self.config.on_pairs else {"num_unmasked_tokens": _scored_tokens(rows)}),
         }
         return {f"train/{name}": value for name, value in metrics.items()}
 
     def validate(self, step: int, clock: Stopwatch) -> Metrics:
         parts: dict[str, list[tuple[LossSums, Sequence[Transcript]]]] = {"validation": []}
         for rows in self.held_out:
-            self.prepare(rows, Stopwatch())
-            sequences = _sequences(rows)
-            self.console.phase("validation", len(sequences))
-            outputs = torch.cat(self.runtime.policy.forward(sequences, self.console.advance))
-            parts[f"validation-{rows[0].dataset}"] = [
-                (self.loss(rows, [*range(len(sequences))], outputs), rows)
-            ]
+            sides = self.sides(rows, Stopwatch())
+            self.console.phase("validation", len(sides))
+            read = torch.cat(self.runtime.policy.read(_sequences(rows), None, self.console.advance))
+            parts[f"validation-{rows[0].dataset}"] = [(self.lesson(rows).loss(sides, read), rows)]
             parts["validation"] += parts[f"validation-{rows[0].dataset}"]
         if self.config.on_pairs:  # the name that NeMo RL's recipes rank checkpoints by
             parts.setdefault("validation-default", parts["validation"])
@@ -95,18 +79,15 @@ class Supervised(Loop):
 
     def _pooled(self, parts: Sequence[tuple[LossSums, Sequence[Transcript]]]) -> Metrics:
         sums, rows = [each for each, _ in parts], [row for _, own in parts for row in own]
-        loss = sum(each.loss.item() for each in sums) / self.denominator(rows)
+        loss = sum(each.loss.item() for each in sums) / self.lesson(rows).denominator
         return loss_metrics(sums) | {self.validation_loss: loss, "num_valid_samples": len(rows)}
 
 
 class RewardModelling(Supervised):
     validation_loss = "loss"
 
-    def loss(self, rows: Sequence[Transcript], indices: list[int], outputs: Tensor) -> LossSums:
-        return bradley_terry_loss(outputs[np.argsort(indices)].view(-1, 2))
-
-    def denominator(self, rows: Sequence[Transcript]) -> int:
-        return len(rows)
+    def lesson(self, rows: Sequence[Transcript]) -> Lesson:
+        return Rank(len(rows))
 
 
 class Dpo(RewardModelling):
@@ -115,12 +96,14 @@ class Dpo(RewardModelling):
         self.settings, resumed = self.config.dpo or DpoConfig(), self.journal.resumed
         self.table = ReferenceTable(self.setup.data, resumed.state_folder if resumed else None)
 
-    def prepare(self, rows: Sequence[Transcript], clock: Stopwatch) -> None:
+    def sides(self, rows: Sequence[Transcript], clock: Stopwatch) -> list[Side]:
         with clock.time("policy_and_reference_logprobs"):
             if self.table.lacking(rows):
                 with self.runtime.reference(untrained=not self.journal.step) as reference:
                     for batch in chain([rows], self._ahead() if rows[0].role == "train" else self.held_out):
                         self.table.fill(reference, batch, self.console)
+        totals = (total for row in rows for total in self.table.get(row))
+        return [Side(at, *each) for at, each in enumerate(zip(_sequences(rows), totals, strict=True))]
 
     def _ahead(self) -> Iterator[Sequence[Transcript]]:
         """What else to score while the starting model is at hand. Under LoRA it always is."""
@@ -133,12 +116,8 @@ class Dpo(RewardModelling):
                 yield stream.take(step, {})
         yield from self.held_out
 
-    def loss(self, rows: Sequence[Transcript], indices: list[int], outputs: Tensor) -> LossSums:
-        lengths = [len(rows[index // 2].sequences[index % 2].positions) for index in indices]
-        order = np.argsort(indices)
-        totals = torch.stack([each.double().sum() for each in outputs.split(lengths)])[order].view(-1, 2)
-        reference = totals.new_tensor([self.table.get(rows[x // 2]) for x in sorted(indices)[::2]])
-        return dpo_loss(totals, reference, totals.new_tensor(lengths)[order].view(-1, 2), self.settings)
+    def lesson(self, rows: Sequence[Transcript]) -> Lesson:
+        return Prefer(len(rows), self.settings)
 
     def save_more(self, folder: Path) -> None:
         self.table.save(folder)
@@ -150,11 +129,3 @@ def _sequences(rows: Sequence[Transcript]) -> list[Targets]:
 
 def _scored_tokens(rows: Sequence[Transcript]) -> int:
     return sum(len(sequence.positions) for sequence in _sequences(rows))
-
-
-@contextmanager
-def _seeded(seed: int, step: int) -> Iterator[None]:
-    """For LoRA's dropout."""
-    with torch.random.fork_rng():
-        torch.manual_seed(int(np.random.SeedSequence([seed, step]).generate_state(1)[0]))
-        yield

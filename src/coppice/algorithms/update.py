@@ -2,34 +2,31 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import partial
 from statistics import fmean
 
-import torch
-from torch import Tensor
-
-from coppice.algorithms.batch import Batch, Reply, joined, token_counts
+from coppice.algorithms.batch import Batch
 from coppice.config import Config
-from coppice.models.distribution import Logprobs
-from coppice.objectives.distillation import distillation_loss
-from coppice.objectives.policy_loss import Replies, loss_denominator, policy_loss
-from coppice.objectives.returns import value_loss
+from coppice.errors import RunError
+from coppice.objectives.lessons import FitValues, Imitate, Lesson, Reinforce, Reply, token_counts
+from coppice.objectives.policy_loss import loss_denominator
 from coppice.objectives.sums import LossSums, loss_metrics
 from coppice.report import Console, Stopwatch
-from coppice.runtime.local import LocalRuntime
-from coppice.train.learner import Learner
-from coppice.train.optimizer import Optimizer
+from coppice.runtime.interface import Runtime, Stepping
+from coppice.train.learner import Learning
 
 Metrics = dict[str, float]
+# The `js_divergence_error` at which a run stops: about a nat of error at every token, or more with a lag.
+BROKEN_SAMPLER, BROKEN_LAGGING_SAMPLER = 0.1, 1.0
 
 
 @dataclass(frozen=True)
 class Update:
-    runtime: LocalRuntime
+    runtime: Runtime
     config: Config
     batch: Batch
     console: Console
     before_update: Callable[[], None]
+    lagging: bool  # whether older weights sampled any of the batch
 
     def apply(self, clock: Stopwatch) -> Metrics:
         """In each epoch, update once for each global batch and then advance the schedule."""
@@ -37,16 +34,13 @@ class Update:
         for _ in range(config.ppo.ppo_epochs if config.ppo else 1):
             if runtime.critic and config.value:
                 with clock.time("value_training"):
-                    size, learn = (
-                        config.value.train_global_batch_size,
-                        partial(self._fit_values, runtime.critic[0]),
-                    )
-                    figures = self._epoch(runtime.critic[1], size, learn)
+                    figures = self._epoch(*runtime.critic, config.value.train_global_batch_size)
                 metrics |= {f"critic/{name}": value for name, value in figures.items()}
             if not self.batch.warming_up:
                 with clock.time("policy_training"):
-                    learn = partial(self._imitate if runtime.teacher else self._reinforce)
-                    metrics |= self._epoch(runtime.optimizer, config.policy.train_global_batch_size, learn)
+                    metrics |= self._epoch(
+                        runtime.policy, runtime.optimizer, config.policy.train_global_batch_size
+                    )
         lengths = [token_counts(batch) for batch in self.batch.slices(config.policy.train_global_batch_size)]
         metrics |= {
             "num_valid_samples": sum(map(len, lengths)),
@@ -55,71 +49,47 @@ class Update:
         }
         return {f"train/{name}": value for name, value in metrics.items()}
 
-    def _epoch(
-        self, optimizer: Optimizer, size: int, learn: Callable[[list[Reply], list[LossSums]], float]
-    ) -> Metrics:
+    def _epoch(self, learner: Learning, optimizer: Stepping, size: int) -> Metrics:
         self.console.phase("training", len(self.batch.replies))
         sums: list[LossSums] = []
         losses, lr = [], optimizer.lr
-        for batch in self.batch.slices(size):
-            losses.append(learn(batch, sums))
+        for whole in self.batch.slices(size):
+            lesson = self._lesson(learner, whole)
+            reinforcing = isinstance(lesson, Reinforce)
+            batch = self.batch.with_gradient(whole) if reinforcing else whole
+            self.console.advance(len(whole) - len(batch))
+            # The first update's old logprobs are its own, and PPO's later epochs need them.
+            keep = reinforcing and bool(self.config.ppo) and any(reply.old is None for reply in batch)
+            learnt = learner.learn(batch, lesson, 0, keep, self.console.advance)
+            for index, read in learnt.reads.items():
+                batch[index].old = read
+            losses.append(learnt.loss)
+            sums += learnt.sums
+            self._check_sampler(loss_metrics(learnt.sums))
             self.before_update()
             norm = optimizer.step()
         optimizer.tick()
         return loss_metrics(sums) | {"loss": fmean(losses), "grad_norm": norm, "lr": lr}
 
-    def _reinforce(self, whole: list[Reply], sums: list[LossSums]) -> float:
-        config, batch = self.config.loss_fn, self.batch.with_gradient(whole)
-        denominator = loss_denominator(token_counts(whole), config)
+    def _lesson(self, learner: Learning, batch: list[Reply]) -> Lesson:
+        config, tokens = self.config.loss_fn, token_counts(batch)
+        if learner is not self.runtime.policy:
+            return FitValues(sum(tokens), self.config.value_loss_fn)
+        if self.runtime.teacher:
+            return Imitate(sum(tokens), config, self.runtime.distribution)
         nll_weight = config.positive_example_nll_weight if self.config.ppo else 0.0
-        rewarded_tokens = max(sum(token_counts([reply for reply in whole if reply.reward > 0])), 1)
-        self.console.advance(len(whole) - len(batch))
+        rewarded = max(sum(token_counts([reply for reply in batch if reply.reward > 0])), 1)
+        return Reinforce(loss_denominator(tokens, config), config, nll_weight, rewarded)
 
-        def loss(indices: list[int], logprobs: Logprobs) -> Tensor:
-            replies = [batch[index] for index in indices]
-            lengths = token_counts(replies)
-            if replies[0].old is None:
-                for reply, own in zip(replies, torch.stack(logprobs, 1).detach().split(lengths), strict=True):
-                    reply.old = own
-            sequence = torch.repeat_interleave(torch.tensor(lengths)).to(logprobs.filtered.device)
-            flat = Replies(
-                sequence,
-                joined(reply.advantages for reply in replies),
-                joined(reply.sampler for reply in replies),
-                joined(reply.old for reply in replies)[:, 0],
-                joined(reply.reference for reply in replies) if config.kl_in_loss else None,
+    def _check_sampler(self, metrics: Metrics) -> None:
+        gap = metrics.get("js_divergence_error", 0.0)
+        if gap > (BROKEN_LAGGING_SAMPLER if self.lagging else BROKEN_SAMPLER):
+            remedy = (
+                "Lower the learning rate or max_trajectory_age_steps."
+                if self.lagging
+                else "Try policy.precision=float32, and report it if that does not help."
             )
-            sums.append(policy_loss(logprobs.filtered, logprobs.unfiltered, flat, config))
-            self.console.advance(len(indices))
-            if not nll_weight:
-                return sums[-1].loss / denominator
-            rewarded = flat.sampler.new_tensor([reply.reward > 0 for reply in replies])[sequence]
-            surprise = -logprobs.filtered.nan_to_num(neginf=0.0)
-            sums[-1].add_mean("positive_nll_loss", surprise, rewarded)
-            return sums[-1].loss / denominator + nll_weight * (surprise * rewarded).sum() / rewarded_tokens
-
-        return self.runtime.policy.forward_backward([reply.targets for reply in batch], loss)
-
-    def _fit_values(self, critic: Learner, batch: list[Reply], sums: list[LossSums]) -> float:
-        def loss(indices: list[int], values: Logprobs) -> Tensor:
-            old, returns = (
-                joined(batch[at].values for at in indices),
-                joined(batch[at].returns for at in indices),
+            raise RunError(
+                f"the sampler's logprobs are far from the trainer's (js_divergence_error {gap:.2g}), "
+                f"so these replies were not trained on. {remedy}"
             )
-            sums.append(value_loss(values.unfiltered, old, returns, self.config.value_loss_fn))
-            self.console.advance(len(indices))
-            return sums[-1].loss / tokens
-
-        tokens = sum(token_counts(batch))
-        return critic.forward_backward([reply.targets for reply in batch], loss)
-
-    def _imitate(self, batch: list[Reply], sums: list[LossSums]) -> float:
-        def reading(logits: Tensor, top: Tensor) -> Tensor:
-            return distillation_loss(self.runtime.distribution.scaled(logits), top, self.config.loss_fn)
-
-        def loss(indices: list[int], divergences: Tensor) -> Tensor:
-            self.console.advance(len(indices))
-            return divergences.sum() / tokens
-
-        tokens, tops = sum(token_counts(batch)), [joined([reply.teacher]) for reply in batch]
-        return self.runtime.policy.read_backward([reply.targets for reply in batch], reading, loss, tops)

@@ -102,6 +102,8 @@ def defaults_for(algorithm: str, written: Tree) -> dict[str, Any]:
         defaults = {name: value for name, value in defaults.items() if not name.startswith(_ADAMW)}
     if get(written, path_of("loss_fn.use_cispo")):
         defaults.pop("loss_fn.ratio_clip_c", None)
+    if get(written, (algorithm, f"async_{algorithm}", "enabled")):
+        defaults["loss_fn.use_importance_sampling_correction"] = True
     if algorithm in SUPERVISED:
         metric = get(written, path_of("checkpointing.metric_name")) or "loss"
         defaults["checkpointing.higher_is_better"] = not str(metric).endswith("loss")

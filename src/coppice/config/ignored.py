@@ -17,6 +17,8 @@ BACKEND_ONLY = {
         invalid_tool_call_strategy num_val_generations_per_prompt penalize_invalid_tool_call
         val_batch_size zero_variance_prompt_filtering""",
     "ppo": "batch_multiplier dynamic_sampling_max_gen_batches use_dynamic_sampling val_batch_size",
+    "grpo.async_grpo": "max_generation_failures",
+    "ppo.async_ppo": "drop_incomplete_targets_on_restore warmup_generation_lead_steps",
     "distillation": "val_batch_size",
     **dict.fromkeys(SUPERVISED, "val_micro_batch_size"),
     "policy": """activation_checkpointing_enabled dequantize_base_checkpoint disable_modelopt_layer_spec
@@ -27,7 +29,7 @@ BACKEND_ONLY = {
         store_param_remainders""",
     "policy.dynamic_batching": "sequence_length_round",
     "policy.sequence_packing": "algorithm fuse_loss microbatch_order sequence_length_round",
-    "policy.dtensor_cfg": """_v2 automodel_kwargs clear_cache_every_n_steps cpu_offload
+    "policy.dtensor_cfg": """_v2 automodel_kwargs clear_cache_every_n_steps
         custom_parallel_plan dp_replicate_size env_vars expert_parallel_size moe_parallelizer
         sequence_parallel""",
     "policy.dtensor_cfg.lora_cfg": "use_triton",
@@ -44,8 +46,8 @@ BACKEND_ONLY = {
         offload_modules pipeline_dtype pipeline_model_parallel_size recompute_granularity recompute_modules
         scale_loss_by_dp_cp_size sequence_parallel track_moe_metrics use_fused_linear_logprobs
         use_fused_weighted_squared_relu use_gloo_process_groups""",
-    "policy.megatron_cfg.optimizer": """bf16 fp16 params_dtype sgd_momentum use_distributed_optimizer
-        use_precision_aware_optimizer""",
+    "policy.megatron_cfg.optimizer": """bf16 fp16 optimizer_offload_fraction overlap_cpu_optimizer_d2h_h2d
+        params_dtype sgd_momentum use_distributed_optimizer use_precision_aware_optimizer""",
     "policy.megatron_cfg.scheduler": "override_opt_param_scheduler",
     "policy.generation": """dynamo_cfg port_range_high port_range_low refit_cfg refit_transport trtllm_kwargs
         use_async_rollouts vllm_kwargs""",
@@ -55,13 +57,13 @@ BACKEND_ONLY = {
         expose_http_server gpu_memory_utilization http_refit_api_key_env_var http_refit_server_port
         http_server_serving_chat_kwargs limit_mm_per_prompt load_format pipeline_parallel_size
         reasoning_parser_plugin reset_encoder_cache_after_weight_update skip_tokenizer_init use_deep_gemm
-        use_tqdm vllm_metrics_logger_interval zmq_refit_server_port""",
+        tensor_parallel_size use_tqdm vllm_metrics_logger_interval zmq_refit_server_port""",
     "policy.generation.sglang_cfg": """allow_auto_truncate disable_cuda_graph disable_piecewise_cuda_graph
         dp_size dtype ep_size max_running_requests mem_fraction_static model_path pp_size random_seed
-        sglang_router_config sglang_server_config skip_server_warmup""",
+        sglang_router_config sglang_server_config skip_server_warmup tp_size""",
     "policy.generation.trtllm_cfg": """async_engine gpu_memory_utilization in_flight_weight_updates
         max_batch_size max_num_tokens moe_expert_parallel_size moe_tensor_parallel_size
-        recompute_kv_cache_after_weight_updates""",
+        recompute_kv_cache_after_weight_updates tensor_parallel_size""",
     "policy.generation.mcore_generation_config": """activation_checkpointing block_size_tokens buffer_size_gb
         buffer_guaranteed_fraction context_parallel_size cuda_graph_impl enable_chunked_prefill
         enable_prefix_caching
@@ -70,7 +72,7 @@ BACKEND_ONLY = {
         mamba_inference_ssm_states_dtype materialize_only_last_token_logits max_tokens moe_router_dtype
         moe_router_group_topk moe_router_num_groups num_cuda_graphs num_speculative_tokens parsers
         pipeline_model_parallel_size refit_backend sequence_parallel transformer_impl unified_memory_level
-        use_cuda_graphs_for_non_decode_steps""",
+        tensor_model_parallel_size use_cuda_graphs_for_non_decode_steps""",
     "logger": "gpu_monitoring monitor_gpus",
     "checkpointing": "model_save_format save_consolidated",
     "cluster": "master_port_range_high master_port_range_low segment_size",

@@ -21,6 +21,7 @@ _POLICY_GRADIENT = """advantages/max advantages/mean advantages/min advantages/s
     js_divergence_error kl_penalty max_seq_mult_prob_error mean_seq_mult_prob_error min_seq_mult_prob_error
     num_masked_seqs_by_logprob_error policy_kl_error probs_ratio probs_ratio_clamped probs_ratio_clamped_max
     probs_ratio_clamped_min probs_ratio_max probs_ratio_min sampling_importance_ratio token_mult_prob_error"""
+_LAG = "avg_trajectory_age buffer_size max_trajectory_age"
 _DYNAMIC = "dynamic_sampling_num_discarded_valid_samples dynamic_sampling_num_gen_batches filtered_reward"
 _CRITIC = """critic/explained_var critic/grad_norm critic/loss critic/lr critic/returns_mean critic/values_max
     critic/values_mean critic/values_min critic/vf_clipfrac positive_nll_loss"""
@@ -37,6 +38,7 @@ def _sampling(train: str, per_dataset: str, timing: str) -> dict[str, str]:
         "train-*": per_dataset,
         **dict.fromkeys(("validation", "validation-*"), _VALIDATION),
         "timing": f"""{timing} train/data_processing train/generation train/policy_training
+            train/prepare_for_generation/transfer_and_update_weights
             train/reward_calculation train/total_step_time validation/generation
             validation/reward_calculation validation/total_validation_time""",
     }
@@ -52,9 +54,9 @@ def _supervised(train: str, validation: str, timing: str = "") -> dict[str, str]
 
 
 METRICS = {
-    "grpo": _sampling(f"{_POLICY_GRADIENT} {_DYNAMIC}", "groups_with_signal", _LOGPROBS),
+    "grpo": _sampling(f"{_POLICY_GRADIENT} {_DYNAMIC} {_LAG}", "groups_with_signal", _LOGPROBS),
     "ppo": _sampling(
-        f"{_POLICY_GRADIENT} {_CRITIC}",
+        f"{_POLICY_GRADIENT} {_CRITIC} {_LAG}",
         "groups_with_signal",
         f"{_LOGPROBS} train/value_inference train/value_training",
     ),

@@ -164,6 +164,7 @@ class MegatronOptimizerConfig(Section):
     adam_beta2: float = key(0.999, "Decay of the mean squared gradient.", ge=0, lt=1)
     adam_eps: float = key(1e-8, "Added to Adam's denominator.", ge=0)
     clip_grad: float | None = key(1.0, "The greatest gradient norm; 0 for no limit.", ge=0)
+    optimizer_cpu_offload: bool = key(False, "As `dtensor_cfg.cpu_offload`.")
 
 
 class MegatronSchedulerConfig(Section):

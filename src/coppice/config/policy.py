@@ -16,6 +16,8 @@ from coppice.config.section import Section, key
 
 _MODEL = "Qwen/Qwen2.5-1.5B"
 _LENGTH = 512
+_TENSOR_PARALLEL = "Devices that share each layer's products."
+_CONTEXT_PARALLEL = "Devices that share each pass's tokens."
 
 # Generation backend -> its block under `policy.generation`, and the key there that caps a sequence.
 BACKEND_BLOCKS = {
@@ -43,6 +45,18 @@ class SglangConfig(Section):
     context_length: int = key(_LENGTH, "With this backend, the cap on prompt plus reply.", gt=1)
 
 
+class GenerationResources(Section):
+    num_nodes: int | None = key(None, "With several nodes, how many of them generate.", ge=0)
+    gpus_per_node: int | None = key(None, "The devices that generate on each of those.", ge=0)
+
+
+class ColocationConfig(Section):
+    enabled: bool = key(
+        True, "Generate on the training devices. Otherwise on those below, which it has alone."
+    )
+    resources: GenerationResources = GenerationResources()
+
+
 class GenerationConfig(Section):
     max_new_tokens: int = key(_LENGTH, "The longest reply.", gt=0)
     temperature: float = key(1.0, "Divides the logits. 0 is greedy, for evaluation only.", ge=0)
@@ -59,6 +73,7 @@ class GenerationConfig(Section):
     backend: Literal["vllm", "sglang", "megatron", "trtllm", "dynamo"] = key(
         "vllm", "Picks the block below that counts. Coppice's own engine samples, whatever the name."
     )
+    colocated: ColocationConfig = ColocationConfig()
     vllm_cfg: EngineConfig = EngineConfig()
     sglang_cfg: SglangConfig = SglangConfig()
     trtllm_cfg: EngineConfig = EngineConfig()
@@ -85,6 +100,9 @@ class TokenBudgetConfig(Section):
 class DtensorConfig(Section):
     enabled: bool | None = key(None, "Use `policy.optimizer` and `policy.scheduler`. Null: unless Megatron.")
     activation_checkpointing: bool = key(False, "Save memory by computing activations again for gradients.")
+    tensor_parallel_size: int = key(1, _TENSOR_PARALLEL, gt=0)
+    context_parallel_size: int = key(1, _CONTEXT_PARALLEL, gt=0)
+    cpu_offload: bool = key(False, "Keep weights, gradients and optimizer state in the host's memory.")
     lora_cfg: DtensorLoraConfig = DtensorLoraConfig()
 
 
@@ -93,6 +111,8 @@ class MegatronConfig(Section):
         False, "Take the optimizer and schedule from here. Megatron is not used.", strict=True
     )
     activation_checkpointing: bool = key(False, "Save memory by computing activations again for gradients.")
+    tensor_model_parallel_size: int = key(1, _TENSOR_PARALLEL, gt=0)
+    context_parallel_size: int = key(1, _CONTEXT_PARALLEL, gt=0)
     freeze_moe_router: bool = key(True, "Leave the routers of a mixture of experts untrained.")
     moe_router_load_balancing_type: str = key("none", "For a mixture of experts, only `none` is available.")
     moe_router_bias_update_rate: float = key(0.0, "For a mixture of experts, only 0 is available.")
@@ -160,6 +180,25 @@ class PolicyConfig(Section):
     @property
     def activation_checkpointing(self) -> bool:
         return (self.megatron_cfg if self.megatron_cfg.enabled else self.dtensor_cfg).activation_checkpointing
+
+    @property
+    def parallel_sizes(self) -> tuple[int, int]:
+        """Tensor and context."""
+        if self.megatron_cfg.enabled:
+            return self.megatron_cfg.tensor_model_parallel_size, self.megatron_cfg.context_parallel_size
+        return self.dtensor_cfg.tensor_parallel_size, self.dtensor_cfg.context_parallel_size
+
+    @property
+    def parallel_keys(self) -> list[str]:
+        block, tensor = (
+            ("megatron_cfg", "tensor_model") if self.megatron_cfg.enabled else ("dtensor_cfg", "tensor")
+        )
+        return [f"policy.{block}.{kind}_parallel_size" for kind in (tensor, "context")]
+
+    @property
+    def cpu_offload(self) -> bool:
+        megatron = self.megatron_cfg
+        return megatron.optimizer.optimizer_cpu_offload if megatron.enabled else self.dtensor_cfg.cpu_offload
 
     @property
     def lora(self) -> LoraConfig | None:

@@ -16,6 +16,7 @@ from coppice.config.ignored import BACKEND_ONLY, expand, unselected_blocks
 from coppice.config.interpolation import interpolate, resolve
 from coppice.config.others import other_model
 from coppice.config.overrides import apply_override
+from coppice.config.placement import place
 from coppice.config.refusals import DORMANT, refused
 from coppice.config.rules import conflicts, late_conflicts
 from coppice.config.schema import Config
@@ -116,6 +117,11 @@ def _checked(
             ignored + idle,
         )
     problems += () if problems else late_conflicts(config)
+    try:
+        place(config, training)
+    except InputError as error:
+        sizes = [key for key in broken if within(key, "cluster") or re.search("parallel|colocated", key)]
+        problems += () if sizes else error.problems
     if problems := problems + dataset_problems:
         raise InputError(dict.fromkeys(problems))
 
@@ -183,6 +189,13 @@ def _without_effect(written: Tree, config: Config, unselected: Sequence[str]) ->
         unused += [f"{stem}.{name}" for name in get(written, path_of(stem)) or () if name != "enabled"]
     elif lora.targets != lora.target_modules:
         unused.append(f"{stem}.target_modules")
+    if config.policy.generation.colocated.enabled:
+        unused.append("policy.generation.colocated.resources")
+    stem, lagging = f"{config.algorithm}.async_{config.algorithm}", config.asynchrony
+    if not (lagging.in_flight_weight_updates and not config.policy.generation.colocated.enabled):
+        unused += [f"{stem}.in_flight_weight_updates", f"{stem}.recompute_kv_cache_after_weight_updates"]
+    if not lagging.enabled:
+        unused.append(f"{stem}.max_trajectory_age_steps")
     if not config.grpo.use_dynamic_sampling:
         unused.append("grpo.dynamic_sampling_max_gen_batches")
     options = {"gdpo": "reward_weights", "reinforce_plus_plus": "minus_baseline"}

@@ -28,7 +28,6 @@ _DTENSOR, _MEGATRON, _GENERATION = "policy.dtensor_cfg", "policy.megatron_cfg", 
 _VLLM = f"{_GENERATION}.vllm_cfg"
 
 REFUSALS = [
-    *_rows("asynchronous training", "grpo.async_grpo.enabled ppo.async_ppo.enabled", False),
     *_rows("the single-controller loop", "async_rl"),
     *_rows("distillation from several teachers", "on_policy_distillation.enabled", False),
     *_rows("NeMo Gym", "grpo.invalid_tool_call_advantage grpo.malformed_thinking_advantage"),
@@ -56,34 +55,18 @@ REFUSALS = [
     *_rows("freezing layers", f"{_MEGATRON}.freeze_config {_DTENSOR}.automodel_kwargs.freeze_config"),
     *_rows("freezing layers", f"{_MEGATRON}.freeze_vision_model {_MEGATRON}.freeze_vision_projection", False),
     *_rows("freezing layers", f"{_MEGATRON}.freeze_sound_encoder {_MEGATRON}.freeze_sound_projection", False),
-    *_rows("more than one device", "cluster.num_nodes cluster.gpus_per_node", 1),
-    *_rows(
-        "tensor parallelism", f"{_DTENSOR}.tensor_parallel_size {_MEGATRON}.tensor_model_parallel_size", 1
-    ),
-    *_rows("tensor parallelism", f"{_VLLM}.tensor_parallel_size {_GENERATION}.sglang_cfg.tp_size", 1),
-    *_rows("tensor parallelism", f"{_GENERATION}.trtllm_cfg.tensor_parallel_size", 1),
-    *_rows("tensor parallelism", f"{_GENERATION}.mcore_generation_config.tensor_model_parallel_size", 1),
-    *_rows("context parallelism", f"{_DTENSOR}.context_parallel_size {_MEGATRON}.context_parallel_size", 1),
-    *_rows("generation on its own devices", f"{_GENERATION}.colocated.enabled", True),
-    *_rows("CPU offload", f"{_MEGATRON}.optimizer.optimizer_cpu_offload", False),
 ]
 
 # The settings of those features, by block. They are accepted, because nothing reads them while it is off.
 DORMANT = {
     "": "on_policy_distillation",
-    "grpo.async_grpo": """in_flight_weight_updates max_generation_failures max_trajectory_age_steps
-        recompute_kv_cache_after_weight_updates""",
-    "ppo.async_ppo": """drop_incomplete_targets_on_restore in_flight_weight_updates max_trajectory_age_steps
-        recompute_kv_cache_after_weight_updates warmup_generation_lead_steps""",
     "reward_penalties": "token_ids",
     "policy": "quant_batch_size quant_calib_data quant_calib_size quant_sequence_length",
     "policy.draft": "aux_layer_indices loss_weight model_name num_layers",
     _MEGATRON: """moe_aux_loss_coeff moe_router_enable_expert_bias mtp_detach_heads mtp_loss_scaling_factor
         mtp_use_repeated_layer""",
     f"{_MEGATRON}.fp8_cfg": "fp8 fp8_param fp8_recipe",
-    f"{_MEGATRON}.optimizer": "optimizer_offload_fraction overlap_cpu_optimizer_d2h_h2d",
     _GENERATION: "real_quant_export_cpu_offload real_quant_ignore",
-    f"{_GENERATION}.colocated.resources": "gpus_per_node num_nodes",
     _VLLM: "is_mx num_first_layers_in_bf16 num_last_layers_in_bf16 quantization_ignored_layer_kws",
 }
 

@@ -60,6 +60,15 @@ class AdvantageConfig(Section):
     minus_baseline: bool = key(True, "REINFORCE++: subtract the group's mean reward.")
 
 
+class AsyncConfig(Section):
+    enabled: bool = key(False, "Sample and score later steps' episodes while this step trains.")
+    max_trajectory_age_steps: int = key(1, "The most steps by which an episode's weights may lag.", ge=0)
+    in_flight_weight_updates: bool = key(
+        False, "Replies under way go on with new weights, once there are any."
+    )
+    recompute_kv_cache_after_weight_updates: bool = key(False, "Those replies then compute their past again.")
+
+
 class GrpoConfig(RewardConfig):
     normalize_rewards: bool = key(True, "Divide advantages by the spread of the group's rewards.")
     use_leave_one_out_baseline: bool = key(True, "Leave a reply out of its own baseline and spread.")
@@ -69,6 +78,7 @@ class GrpoConfig(RewardConfig):
     batch_multiplier: float = key(1.0, "Dynamic sampling draws this many steps' prompts at a time.", gt=0)
     dynamic_sampling_max_gen_batches: int = key(10, "A step that needs more such draws is an error.", gt=0)
     adv_estimator: AdvantageConfig = AdvantageConfig()
+    async_grpo: AsyncConfig = AsyncConfig()
 
     @property
     def prompts_per_draw(self) -> int:
@@ -92,6 +102,7 @@ class PpoConfig(RewardConfig):
     ppo_epochs: int = key(4, "Passes over a step's episodes.", gt=0)
     policy_training_start_step: int = key(0, "So many steps train the critic alone.", ge=0)
     adv_estimator: GaeConfig = GaeConfig()
+    async_ppo: AsyncConfig = AsyncConfig()
 
 
 class ValueLossConfig(Section):

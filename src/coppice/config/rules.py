@@ -73,6 +73,11 @@ def _reinforcement(config: Config, tree: Tree, training: bool) -> Iterator[Probl
     if training and config.policy.generation.temperature == 0:
         message = "is 0, so all replies to a prompt would be the same. Give more; 1 is usual."
         yield Problem("policy.generation.temperature", message)
+    if config.asynchrony.max_trajectory_age_steps and not config.loss_fn.use_importance_sampling_correction:
+        message = (
+            f"is false, but {config.algorithm}.async_{config.algorithm} trains on older weights' replies."
+        )
+        yield Problem("loss_fn.use_importance_sampling_correction", f"{message} Set it to true.")
     yield from _grpo(config.grpo)
     yield from _scaling(config.rewarding.reward_scaling, f"{config.algorithm}.reward_scaling")
     yield from _stopping(config)

@@ -15,6 +15,7 @@ from coppice.config.loss import LossConfig
 from coppice.config.metrics import MetricCheck
 from coppice.config.policy import PolicyConfig
 from coppice.config.rl import (
+    AsyncConfig,
     DistillationConfig,
     GrpoConfig,
     PpoConfig,
@@ -66,7 +67,7 @@ class CheckpointingConfig(Section):
 
 class ClusterConfig(Section):
     num_nodes: int = key(1, "Machines to run on.", gt=0)
-    gpus_per_node: int = key(1, "Devices on each machine. With no GPU, the CPU is the device.", gt=0)
+    gpus_per_node: int = key(1, "Devices on each machine. With no GPU, each is a CPU worker.", gt=0)
 
 
 class Config(Section):
@@ -110,6 +111,12 @@ class Config(Section):
     def rewarding(self) -> RewardConfig:
         """Under distillation, the defaults, which change no reward."""
         return self.ppo or self.grpo
+
+    @property
+    def asynchrony(self) -> AsyncConfig:
+        """The block in effect: while it is off, one with a lag of 0."""
+        block = self.ppo.async_ppo if self.ppo else self.grpo.async_grpo
+        return block if block.enabled else AsyncConfig(max_trajectory_age_steps=0)
 
     @property
     def estimator(self) -> str | None:

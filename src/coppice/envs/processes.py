@@ -30,7 +30,7 @@ class Worker:
         self._specs = specs
         self._deadline = deadline
         self._process: subprocess.Popen[bytes] | None = None
-        self._ready = False
+        self._ready = self._lost = False
 
     def _start(self) -> None:
         ours, theirs = socket.socketpair()
@@ -58,8 +58,14 @@ class Worker:
         return None
 
     async def call(self, spec: object, arguments: Mapping[str, Any]) -> Outcome:
-        self._pipe.send((spec, arguments))
-        return await self._receive(self._deadline)
+        """A call whose process was killed from outside is made once more."""
+        for _ in range(2):
+            with suppress(OSError):  # `_receive` says what became of it
+                self._pipe.send((spec, arguments))
+            outcome = await self._receive(self._deadline)
+            if not self._lost or await self.prepare():
+                break
+        return outcome
 
     async def _receive(self, seconds: float) -> Any:
         loop, readable, descriptor = asyncio.get_running_loop(), asyncio.Event(), self._pipe.fileno()
@@ -73,13 +79,16 @@ class Worker:
             raise
         finally:
             loop.remove_reader(descriptor)
+        self._lost = False
         if not self._pipe.poll():
             self.stop()
             return Fault.late(seconds)
         try:
             return self._pipe.recv()
         except (EOFError, OSError):
-            return Fault(f"ended its worker process with exit status {self.stop()}")
+            status = self.stop()
+            self._lost = status in (-signal.SIGKILL, -signal.SIGTERM)
+            return Fault(f"ended its worker process with exit status {status}")
 
     def stop(self) -> int | None:
         """Kill the process and whatever it started. Returns its exit status."""

@@ -1,5 +1,5 @@
 """The built-in generator."""
 
-from coppice.generate.engine import Generator, Request, Stopping
+from coppice.generate.engine import Generating, Generator, Request, Stopping
 
-__all__ = ["Generator", "Request", "Stopping"]
+__all__ = ["Generating", "Generator", "Request", "Stopping"]

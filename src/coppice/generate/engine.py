@@ -1,7 +1,8 @@
 """The scheduler: admits prompts while there is room, samples, and retires each row as it stops."""
 
 from collections import abc
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import ExitStack, closing, contextmanager
 from dataclasses import dataclass, field, replace
 from itertools import groupby
 from typing import Protocol
@@ -30,6 +31,11 @@ class Request:
     stop_strings: Sequence[str] = ()  # besides the generator's own
     continues: bool = False  # whether a later request may go on from a reply
     past: Past | None = None  # from the sample that `prompt` goes on from
+    group: int = 0  # where there are several samplers, one gets all of a group
+
+
+Finished = tuple[int, int, Sample]  # a request's number, the reply's index, and the reply
+Samples = abc.Generator[Finished, None, None]
 
 
 class Later(Protocol):
@@ -41,6 +47,11 @@ class Later(Protocol):
 
     def take(self, wait: bool) -> Sequence[Request]:
         """Those that are ready. With `wait`, there is nothing else to do until one is."""
+
+
+class Generating(Protocol):
+    def generate(self, requests: Sequence[Request], later: Later | None = None) -> Samples:
+        """Yield each reply as it ends."""
 
 
 @dataclass(frozen=True)
@@ -66,6 +77,7 @@ class Stopping:
 class _Row:
     request: int
     index: int
+    prompt: Sequence[int]
     limit: int
     random: np.random.Generator
     stopping: Stopping
@@ -84,59 +96,17 @@ class Generator:
         self.stopping = stopping
         self.memory_bytes = memory_bytes
 
-    @torch.inference_mode()
-    def generate(
-        self, requests: Sequence[Request], later: Later | None = None
-    ) -> abc.Generator[tuple[int, int, Sample], None, None]:
-        """Yield (request, index within it, sample) as each reply ends."""
-        decoder = self._decoder()
-        (forks, waiting), numbered = self._queue(requests, 0, decoder), len(requests)
-        rows: list[_Row] = []
-        with decoder.running():
-            while rows or forks or (later and later.pending):
-                # Rows that join together share their attention calls, so let a few gather first.
-                if later and 3 * later.pending >= max(len(rows), 1):
-                    requests = later.take(wait=not (rows or forks))
-                    forks[:0], waiting[:0] = self._queue(requests, numbered, decoder)
+    def generate(self, requests: Sequence[Request], later: Later | None = None) -> Samples:
+        with closing(Sampling(self)) as sampling:
+            sampling.add(enumerate(requests))
+            numbered = len(requests)
+            while sampling.busy or (later and later.pending):
+                if later and sampling.is_worth_adding(later.pending):
+                    sampling.add(enumerate(requests := later.take(wait=not sampling.busy), numbered))
                     numbered += len(requests)
-                if not (rows or forks):
-                    continue
-                logits = [decoder.step([row.tokens[-1] for row in rows])] if rows else []
-                while forks and (count := decoder.admissible(forks)):
-                    logits.append(decoder.admit(forks[:count]))
-                    rows += [row for siblings in waiting[:count] for row in siblings]
-                    del forks[:count], waiting[:count]
-                self._extend(rows, torch.cat(logits) if len(logits) > 1 else logits[0])
-                reasons = [row.stopping.reason(row.tokens, row.limit) for row in rows]
-                for place, (row, reason) in enumerate(zip(rows, reasons, strict=True)):
-                    if reason:
-                        past = decoder.past(place) if row.continues else None
-                        yield row.request, row.index, Sample(row.tokens, row.logprobs, reason, past)
-                rows = [rows[index] for index in decoder.retire([reason is None for reason in reasons])]
+                yield from sampling.step()
 
-    def _queue(
-        self, requests: Sequence[Request], first: int, decoder: Decoder
-    ) -> tuple[list[Fork], list[list[_Row]]]:
-        """Forks and their rows, longest prompt first, so that prompts admitted together are alike."""
-        forks, members = [], []
-        ordered = sorted(enumerate(requests, first), key=lambda x: (not x[1].past, -len(x[1].prompt)))
-        for (prompt, limit, past), alike in groupby(
-            ordered, lambda x: (x[1].prompt, x[1].max_new_tokens, x[1].past)
-        ):
-            rows = [row for number, request in alike for row in self._rows(number, request)]
-            most = decoder.most_rows(len(prompt), limit)
-            for start in range(0, len(rows), most):
-                members.append(rows[start : start + most])
-                forks.append(Fork(prompt, len(members[-1]), limit, past))
-        return forks, members
-
-    def _rows(self, number: int, request: Request) -> abc.Iterator[_Row]:
-        stopping = replace(self.stopping, strings=(*self.stopping.strings, *request.stop_strings))
-        for index in range(request.first, request.first + request.samples):
-            random = np.random.default_rng([*request.seed, index])
-            yield _Row(number, index, request.max_new_tokens, random, stopping, request.continues)
-
-    def _decoder(self) -> Decoder:
+    def decoder(self) -> Decoder:
         match self.model:
             case TreeModel():
                 return TreeDecoder(self.model, self.memory_bytes)
@@ -144,7 +114,7 @@ class Generator:
                 return StockDecoder(self.model)
         raise TypeError(f"no decoder for {type(self.model).__name__}")
 
-    def _extend(self, rows: list[_Row], logits: Tensor) -> None:
+    def extend(self, rows: list[_Row], logits: Tensor) -> None:
         logprobs = self.distribution.filtered(self.distribution.unfiltered(logits))
         if self.distribution.temperature == 0:
             tokens = logprobs.argmax(-1, keepdim=True)
@@ -158,6 +128,83 @@ class Generator:
         for row, [token], [logprob] in zip(rows, tokens.tolist(), chosen.tolist(), strict=True):
             row.tokens.append(token)
             row.logprobs.append(logprob)
+
+
+class Sampling:
+    """The requests under way, a token at a time. Until it is closed, the weights change only in `paused`."""
+
+    def __init__(self, generator: Generator) -> None:
+        self._generator, self._decoder = generator, generator.decoder()
+        self._rows: list[_Row] = []
+        self._forks: list[Fork] = []
+        self._waiting: list[list[_Row]] = []  # each fork's rows
+        self._frozen = ExitStack()
+        self._frozen.enter_context(self._decoder.running())
+
+    @property
+    def busy(self) -> bool:
+        return bool(self._rows or self._forks)
+
+    def is_worth_adding(self, requests: int) -> bool:
+        """Rows that join together share their attention calls, so a few gather first."""
+        return 3 * requests >= max(len(self._rows), 1)
+
+    def add(self, requests: Iterable[tuple[int, Request]]) -> None:
+        """They go ahead of those that wait, longest prompt first, so that neighbours are alike."""
+        forks, members = [], []
+        ordered = sorted(requests, key=lambda x: (not x[1].past, -len(x[1].prompt)))
+        for (prompt, limit, past), alike in groupby(
+            ordered, lambda x: (x[1].prompt, x[1].max_new_tokens, x[1].past)
+        ):
+            rows = [row for number, request in alike for row in self._rows_of(number, request)]
+            most = self._decoder.most_rows(len(prompt), limit)
+            for start in range(0, len(rows), most):
+                members.append(rows[start : start + most])
+                forks.append(Fork(prompt, len(members[-1]), limit, past))
+        self._forks[:0], self._waiting[:0] = forks, members
+
+    @torch.inference_mode()
+    def step(self) -> list[Finished]:
+        decoder, rows, forks, waiting = self._decoder, self._rows, self._forks, self._waiting
+        logits = [decoder.step([row.tokens[-1] for row in rows])] if rows else []
+        while forks and (count := decoder.admissible(forks)):
+            logits.append(decoder.admit(forks[:count]))
+            rows += [row for siblings in waiting[:count] for row in siblings]
+            del forks[:count], waiting[:count]
+        if not rows:
+            return []
+        self._generator.extend(rows, torch.cat(logits) if len(logits) > 1 else logits[0])
+        reasons, finished = [row.stopping.reason(row.tokens, row.limit) for row in rows], []
+        for place, (row, reason) in enumerate(zip(rows, reasons, strict=True)):
+            if reason:
+                past = decoder.past(place) if row.continues else None
+                finished.append((row.request, row.index, Sample(row.tokens, row.logprobs, reason, past)))
+        self._rows = [rows[index] for index in decoder.retire([reason is None for reason in reasons])]
+        return finished
+
+    @contextmanager
+    def paused(self, forget: bool) -> Iterator[None]:
+        """Replies go on afterwards, with the weights as they then are. `forget` drops keys and values."""
+        self._frozen.close()
+        yield
+        if forget:
+            rows, self._rows, self._decoder = self._rows, [], self._generator.decoder()
+            again = [Fork([*row.prompt, *row.tokens], 1, row.limit - len(row.tokens)) for row in rows]
+            self._forks = again + [replace(fork, past=None) for fork in self._forks]
+            self._waiting[:0] = [[row] for row in rows]
+        self._frozen.enter_context(self._decoder.running())
+
+    def close(self) -> None:
+        self._frozen.close()
+
+    def _rows_of(self, number: int, request: Request) -> Iterator[_Row]:
+        usual = self._generator.stopping
+        stopping = replace(usual, strings=(*usual.strings, *request.stop_strings))
+        for index in range(request.first, request.first + request.samples):
+            random = np.random.default_rng([*request.seed, index])
+            yield _Row(
+                number, index, request.prompt, request.max_new_tokens, random, stopping, request.continues
+            )
 
 
 def draw(probabilities: Tensor, uniforms: Tensor) -> Tensor:

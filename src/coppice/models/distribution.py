@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -62,11 +62,6 @@ def _nucleus_edge(descending: Tensor, probabilities: Tensor, mass: float) -> Ten
     """The value of the token at which the running sum reaches `mass`. [rows, tokens] -> [rows, 1]"""
     before = (probabilities.cumsum(-1)[:, :-1] < mass).sum(-1, keepdim=True)
     return descending.gather(-1, before)
-
-
-class Logprobs(NamedTuple):
-    filtered: Tensor  # [tokens]; -inf for a token outside top-k or top-p
-    unfiltered: Tensor  # [tokens]
 
 
 class _Picked(torch.autograd.Function):

@@ -1,8 +1,9 @@
 """A transformers model as passes over paths: on trees where it can be, else with its stock forward."""
 
 import inspect
+import operator
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass, field
 from functools import partial
@@ -34,6 +35,10 @@ def is_scorer(architecture: str) -> bool:
     return architecture.endswith("ForSequenceClassification")
 
 
+def layers_of(module: Any) -> list[Any]:
+    return [layer for layer in module.modules() if isinstance(layer, GradientCheckpointingLayer)]
+
+
 class LanguageModel(ABC):
     """Weights are float32; `dtype` is what the products are computed in."""
 
@@ -43,6 +48,11 @@ class LanguageModel(ABC):
         self.device: torch.device = module.device
         self.vocabulary: int = module.config.get_text_config().vocab_size
         self.checkpointing = False
+        self.trunks = True  # whether passes may share a held beginning
+        self.around: Callable[[Callable[[], Any]], Any] = (
+            operator.call
+        )  # runs a pass and its head, if sharded
+        self.context: Any = None  # the mesh of the ranks that share a pass's tokens
         self.scores = is_scorer(type(module).__name__)  # its head gives one number, in place of logits
         self.adapters: Any = None  # peft's model around `module`, under LoRA
 
@@ -52,6 +62,10 @@ class LanguageModel(ABC):
 
         Each run of `together` paths, such as a pair, is finished by a single pass.
         """
+
+    @abstractmethod
+    def count_passes(self, paths: Sequence[Path], budget: int, together: int = 1) -> int:
+        """How many there would be, with no trunks."""
 
     @abstractmethod
     def head(self, states: Tensor) -> Tensor:
@@ -64,9 +78,8 @@ class LanguageModel(ABC):
     def checkpoint_activations(self) -> None:
         """From now on keep only each layer's input, and run the layer again in the backward pass."""
         self.checkpointing = True
-        for layer in self.module.modules():
-            if isinstance(layer, GradientCheckpointingLayer):
-                layer.forward = partial(checkpoint, layer.forward, use_reentrant=False)
+        for layer in layers_of(self.module):
+            layer.forward = partial(checkpoint, layer.forward, use_reentrant=False)
 
     def allocate_gradients(self) -> None:
         """Layers add into these. Made now, they do not lie among the activations and split their memory."""
@@ -93,6 +106,9 @@ class StockModel(LanguageModel):
         for first in range(0, len(paths), together):
             indices = list(range(first, first + together))
             yield Pass(indices, torch.cat([self._wanted(paths[index]) for index in indices]))
+
+    def count_passes(self, paths: Sequence[Path], budget: int, together: int = 1) -> int:
+        return len(paths) // together
 
     def _wanted(self, path: Path) -> Tensor:
         tokens, from_end = self.tensor([path.tokens]), self.tensor(path.wanted) - len(path.tokens)
@@ -153,7 +169,10 @@ class TreeModel(LanguageModel):
                     states = self._forward_tree(attention)[self.tensor(np.concatenate(wanted) - held)]
                     yield Pass(piece, states, attention.kept, tree.offsets)
 
-        return walk(plan_passes(paths, budget, together), {}, 0)
+        return walk(plan_passes(paths, budget, together, self.trunks), {}, 0)
+
+    def count_passes(self, paths: Sequence[Path], budget: int, together: int = 1) -> int:
+        return len(plan_passes(paths, budget, together, trunks=False))
 
     def head(self, states: Tensor) -> Tensor:
         with self.autocast():

@@ -2,6 +2,8 @@
 
 import copy
 import json
+from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -12,8 +14,17 @@ from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForSequenceC
 
 from coppice.config import PolicyConfig
 from coppice.errors import InputError, Problem
-from coppice.models.language_model import LanguageModel, is_scorer
-from coppice.models.lora import MERGED, SETTINGS, add_adapters, choose_layers, is_adapter, merge_adapters
+from coppice.models.language_model import LanguageModel, is_scorer, layers_of
+from coppice.models.lora import (
+    MERGED,
+    SETTINGS,
+    add_adapters,
+    choose_layers,
+    is_adapter,
+    load_adapters,
+    merge_adapters,
+)
+from coppice.models.mapped import layer_by_layer, load_mapped, outside_layers, own
 from coppice.models.probe import wrap
 
 # Tokenizers of one family differ in a few special tokens at most.
@@ -38,7 +49,7 @@ def stored_config(name: str) -> Any:
     quieten()
     if is_adapter(name):
         base = stored_config(base_of(name))
-        return stored_config(str(own)) if (own := Path(name) / MERGED).is_dir() else base
+        return stored_config(str(merged)) if (merged := Path(name) / MERGED).is_dir() else base
     try:
         return AutoConfig.from_pretrained(name, trust_remote_code=False)
     except (OSError, ValueError) as error:
@@ -87,6 +98,7 @@ def check_fit(policy: PolicyConfig, config: Any, tokenizer: Any) -> None:
     if positions and not hasattr(text, "rope_parameters") and policy.generation.max_model_len > positions:
         message = f"{policy.model_name} has {positions} positions. Set this to {positions} or less."
         problems.append(Problem("policy.max_total_sequence_length", message))
+    problems += _unsplittable(policy, text)
     megatron = policy.megatron_cfg
     if megatron.enabled and any(getattr(text, name, None) for name in _EXPERT_COUNTS):
         for name, off in (("moe_router_load_balancing_type", "none"), ("moe_router_bias_update_rate", 0)):
@@ -99,33 +111,68 @@ def check_fit(policy: PolicyConfig, config: Any, tokenizer: Any) -> None:
         count_parameters(policy, config)
 
 
+def _unsplittable(policy: PolicyConfig, text: Any) -> list[Problem]:
+    size, key = policy.parallel_sizes[0], policy.parallel_keys[0]
+    if size == 1:
+        return []
+    if not text.base_model_tp_plan:
+        return [Problem(key, f"transformers has no plan to split a {text.model_type} model. Set {key}=1")]
+    counts = {
+        name: getattr(text, name, None)
+        for name in ("num_attention_heads", "num_key_value_heads", "intermediate_size")
+    }
+    return [
+        Problem(
+            key, f"is {size}, which does not divide the model's {name}, {count}. Give a number that does."
+        )
+        for name, count in counts.items()
+        if isinstance(count, int) and count % size
+    ][:1]
+
+
 def load_model(
-    policy: PolicyConfig, config: Any, device: torch.device, seed: int = 0, adapted: bool = False
+    policy: PolicyConfig,
+    config: Any,
+    device: torch.device,
+    seed: int = 0,
+    adapted: bool = False,
+    saved: Path | None = None,
+    shrink: Callable[[Any, Any], None] | None = None,
 ) -> LanguageModel:
     """The model with float32 weights, in evaluation mode for good: dropout would part sampler and trainer.
 
     `seed` draws what is new: a reward model's head, and with `adapted` the recipe's LoRA, if it has any.
+    `saved` is a checkpoint of it. `shrink` gets the module and each layer, before the next is in memory.
     """
+    source = str(saved) if saved and not policy.lora else policy.model_name
     with torch.random.fork_rng(devices=[]):
         torch.default_generator.manual_seed(seed)
-        module = load_module(policy.model_name, config, policy.reward_model_cfg.enabled)
+        mapped = shrink is not None and source == policy.model_name
+        module = load_module(source, config, policy.reward_model_cfg.enabled, mapped)
+        own(outside_layers(module), torch.device("cpu"))
         adapters = add_adapters(module, policy, policy.lora) if adapted and policy.lora else None
-    module.to(device).eval()
+    if saved and adapters:
+        load_adapters(adapters, saved)
+    own(outside_layers(module.eval()) if shrink else module.eval().parameters(), device)
+    for buffer in module.buffers():
+        buffer.data = buffer.to(device)
     for name, parameter in module.named_parameters():
-        # Float32 weights come mapped from their file, unaligned, and the alignment changes how sums round.
-        if not parameter.untyped_storage().resizable():
-            parameter.data = parameter.data.clone()
         if policy.freeze_moe_router and name.split(".")[-2] in ("gate", "router"):
             parameter.requires_grad_(False)
-    model = wrap(module, compute_dtype(policy, device), policy.generation.max_model_len)
+    with layer_by_layer(module, device):
+        model = wrap(module, compute_dtype(policy, device), policy.generation.max_model_len)
     model.adapters = adapters
+    if shrink:
+        for layer in layers_of(module):
+            own(layer.parameters(), device)
+            shrink(module, layer)
     if policy.activation_checkpointing:
         model.checkpoint_activations()
     return model
 
 
-def load_module(name: str, config: Any, scores: bool) -> Any:
-    """Plain transformers' model. An adapter is merged into its base."""
+def load_module(name: str, config: Any, scores: bool, mapped: bool = False) -> Any:
+    """Plain transformers' model, in float32 unless `mapped`. An adapter is merged into its base."""
     if is_adapter(name):
         try:
             module = merge_adapters(load_module(base_of(name), config, scores), name)
@@ -134,20 +181,29 @@ def load_module(name: str, config: Any, scores: bool) -> Any:
         if not scores and (Path(name) / "generation_config.json").is_file():
             module.generation_config = transformers.GenerationConfig.from_pretrained(name)
         return module
+    load = partial(_from_pretrained, name, config, scores)
+    return load_mapped(name, config, _auto(scores), load) if mapped else load(torch.float32)
+
+
+def _from_pretrained(name: str, config: Any, scores: bool, dtype: torch.dtype) -> Any:
     try:
-        module, report = _auto(scores).from_pretrained(
-            name,
-            config=copy.deepcopy(config),
-            dtype=torch.float32,
-            attn_implementation="eager",
-            output_loading_info=True,
-            trust_remote_code=False,
-        )
+        with torch.random.fork_rng(devices=[]):
+            module, report = _auto(scores).from_pretrained(
+                name,
+                config=copy.deepcopy(config),
+                dtype=dtype,
+                attn_implementation="eager",
+                output_loading_info=True,
+                trust_remote_code=False,
+            )
     except (OSError, SafetensorError) as error:
         raise _unloadable(name, error) from error
     if missing := sorted(key for key in report["missing_keys"] if not key.startswith("score.")):
         message = f"{name} lacks {len(missing)} weights, such as {missing[0]}. Name a whole model."
         raise InputError.at("policy.model_name", message)
+    if "score.weight" in report["missing_keys"]:  # drawn in float32, so that it is the same on any layout
+        spread = getattr(config.get_text_config(), "initializer_range", 0.02)
+        module.score.weight.data = spread * torch.randn(module.score.weight.shape)
     return module
 
 
@@ -199,11 +255,13 @@ def _tokenizer_misfit(policy: PolicyConfig, vocabulary: int, tokenizer: Any) -> 
     if policy.tokenizer.name == policy.model_name:
         return None
     try:
-        own = AutoTokenizer.from_pretrained(policy.model_name, trust_remote_code=False).get_vocab().items()
+        native = AutoTokenizer.from_pretrained(policy.model_name, trust_remote_code=False).get_vocab().items()
     except (OSError, ValueError):  # a bare model has nothing to compare with
         return None
     # For a folder without tokenizer files, transformers makes one of a few special tokens.
-    if len(own) > vocabulary / 2 and len(own & tokenizer.get_vocab().items()) < SAME_VOCABULARY * len(own):
+    if len(native) > vocabulary / 2 and len(native & tokenizer.get_vocab().items()) < SAME_VOCABULARY * len(
+        native
+    ):
         return "it numbers the tokens differently"
     return None
 

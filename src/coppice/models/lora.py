@@ -95,19 +95,18 @@ def add_adapters(module: Any, policy: PolicyConfig, lora: LoraConfig) -> Any:
     settings.base_model_name_or_path = os.path.abspath(base) if os.path.isdir(base) else base
     for name, layer in layers.items():
         holder = module.get_submodule(name)
-        down, up = holder.lora_A["default"].weight, holder.lora_B["default"].weight
-        with torch.no_grad():
-            nn.init.xavier_normal_(down) if lora.xavier else nn.init.kaiming_uniform_(down, math.sqrt(5))
-        before = lora.dropout_position == "pre"
-        layer.adapter = Adapter(holder, down, up, lora.alpha / lora.dim, lora.dropout, before)
+        layer.adapter = Adapter(holder, lora.alpha / lora.dim, lora.dropout, lora.dropout_position == "pre")
+        down = layer.adapter.down
+        nn.init.xavier_normal_(down) if lora.xavier else nn.init.kaiming_uniform_(down, math.sqrt(5))
         layer.forward = partial(plain_forward, layer)
         holder.forward = layer.__call__
     return model
 
 
-def save_adapters(model: Any, folder: Path) -> None:
+def save_adapters(model: Any, folder: Path, weights: dict[str, torch.Tensor] | None = None) -> None:
+    """`weights` stand for those of its state dict."""
     module = model.get_base_model()
-    model.save_pretrained(folder, save_embedding_layers=False)
+    model.save_pretrained(folder, save_embedding_layers=False, state_dict=weights)
     (folder / "README.md").unlink()
     module.config.architectures = [type(module).__name__]
     module.config.save_pretrained(folder / MERGED)
@@ -116,7 +115,7 @@ def save_adapters(model: Any, folder: Path) -> None:
 
 def _sample(module: Any) -> list[float]:
     """Enough of the weights to know them again."""
-    return [each.flatten()[:16].sum().item() for each in module.base_model.parameters()]
+    return [each.flatten()[:16].float().cpu().sum().item() for each in module.base_model.parameters()]
 
 
 def _check_base(sample: list[float], folder: Path) -> None:

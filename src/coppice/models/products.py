@@ -40,11 +40,19 @@ class Adapter:
     """A layer's `adapter` adds `scale * up @ down` to its weight, unless peft has switched it off."""
 
     holder: Any  # peft's layer
-    down: Tensor  # [rank, inputs]
-    up: Tensor  # [outputs, rank]
     scale: float
     dropout: float
     drops_inputs: bool
+
+    @property
+    def down(self) -> Tensor:
+        """[rank, inputs]"""
+        return self.holder.lora_A["default"].weight
+
+    @property
+    def up(self) -> Tensor:
+        """[outputs, rank]"""
+        return self.holder.lora_B["default"].weight
 
 
 def _adapter(layer: Any) -> Adapter | None:
@@ -98,7 +106,9 @@ class _Linear(torch.autograd.Function):
         for_inputs, for_weight, for_bias, _ = ctx.needs_input_grad
         if for_weight:
             # Straight into `.grad`: autograd would write a whole new gradient for each pass, then add it.
-            _oriented(layer, layer.weight.grad).addmm_(rows.T, inputs.flatten(0, -2))
+            if fresh := layer.weight.grad is None:  # a gathered weight has none
+                layer.weight.grad = torch.empty_like(layer.weight)
+            _oriented(layer, layer.weight.grad).addmm_(rows.T, inputs.flatten(0, -2), beta=1 - fresh)
         return (
             _times(gradient, _oriented(layer, layer.weight)) if for_inputs else None,
             None,
@@ -124,7 +134,7 @@ def _training_forward(layer: Any, inputs: Tensor) -> Tensor:
 
 def _merged(layer: Any) -> Tensor:
     weight, adapter = _oriented(layer, layer.weight), _adapter(layer)
-    return weight.addmm(adapter.up, adapter.down, alpha=adapter.scale) if adapter else weight
+    return weight.float().addmm(adapter.up, adapter.down, alpha=adapter.scale) if adapter else weight
 
 
 class _Fused:

@@ -17,8 +17,17 @@ from coppice.models.tree import Path
 _PROBE_TOKENS = (1, 7919, 104729, 1299709, 31, 613, 5003, 2)
 
 
-def save_model(model: LanguageModel, tokenizer: Any, stop_token_ids: list[int], folder: pathlib.Path) -> None:
-    """The first stop token ends a turn. The base's sampling defaults go, as training did not use them."""
+def save_model(
+    model: LanguageModel,
+    tokenizer: Any,
+    stop_token_ids: list[int],
+    folder: pathlib.Path,
+    gathered: dict[str, torch.Tensor] | None = None,
+) -> None:
+    """The first stop token ends a turn. The base's sampling defaults go, as training did not use them.
+
+    For a sharded model, `gathered` has the adapters. Its other weights are written by those who hold them.
+    """
     module, text = model.module, model.module.config.get_text_config()
     if model.scores:  # transformers reads the score at the last token that is not this one
         module.config.pad_token_id = text.pad_token_id = tokenizer.pad_token_id
@@ -31,11 +40,14 @@ def save_model(model: LanguageModel, tokenizer: Any, stop_token_ids: list[int], 
         if not isinstance(text.eos_token_id, list) and stop_token_ids:
             text.eos_token_id = stop_token_ids[0]
     if model.adapters:
-        save_adapters(model.adapters, folder)
-        if not model.scores:
-            module.generation_config.save_pretrained(folder)
-    else:
+        save_adapters(model.adapters, folder, gathered)
+    elif gathered is None:
         module.save_pretrained(folder)
+    else:
+        module.config.architectures = [type(module).__name__]
+        module.config.save_pretrained(folder)
+    if not model.scores:
+        module.generation_config.save_pretrained(folder)
     tokenizer.save_pretrained(folder)
 
 
@@ -51,8 +63,9 @@ def probe(model: LanguageModel) -> list[float]:
     tokens = [token % model.vocabulary for token in _PROBE_TOKENS]
     dtype, model.dtype = model.dtype, torch.float32
     try:
-        (only,) = model.passes([Path(tokens, range(len(tokens)))], len(tokens))
-        return model.outputs(only.states)[:, [0] if model.scores else tokens].flatten().tolist()
+        passes = model.passes([Path(tokens, range(len(tokens)))], len(tokens))
+        outputs = model.around(lambda: model.outputs(next(passes).states))
+        return outputs[:, [0] if model.scores else tokens].flatten().tolist()
     finally:
         model.dtype = dtype
 

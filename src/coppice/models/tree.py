@@ -94,7 +94,30 @@ def _bundled(paths: Sequence[Path]) -> tuple[Path, int]:
     return Path(stem, [min(path.wanted[0] for path in paths)]), size
 
 
-def plan_passes(paths: Sequence[Path], budget: int, together: int = 1) -> list[Trunk | list[int]]:
+def _depth_first(paths: Sequence[Path], together: int) -> tuple[list[int], list[Path], list[int], np.ndarray]:
+    """For each run of paths: its first index, its stem, where that forks, and the tree's tokens before it."""
+    bundles = {first: _bundled(paths[first : first + together]) for first in range(0, len(paths), together)}
+    order = sorted(bundles, key=lambda first: list(bundles[first][0].tokens))
+    ordered = [bundles[first][0] for first in order]
+    forks = [0, *(common_length(a.tokens, b.tokens) for a, b in pairwise(ordered))]
+    totals = np.cumsum([0, *(bundles[first][1] - fork for first, fork in zip(order, forks, strict=True))])
+    return order, ordered, forks, totals
+
+
+def share_out(paths: Sequence[Path], shares: int, together: int = 1) -> list[list[int]]:
+    """Indices of neighbouring branches of the tree, with about as many tokens in each share."""
+    found: list[list[int]] = [[] for _ in range(shares)]
+    if paths:
+        order, _, _, totals = _depth_first(paths, together)
+        for first, (before, after) in zip(order, pairwise(totals), strict=True):
+            share = min(shares * (before + after) // (2 * totals[-1]), shares - 1)
+            found[share] += range(first, first + together)
+    return found
+
+
+def plan_passes(
+    paths: Sequence[Path], budget: int, together: int = 1, trunks: bool = True
+) -> list[Trunk | list[int]]:
     """Cut paths into passes of at most `budget` new tokens: lists of indices, some under a held trunk.
 
     A path is never cut short, nor a run of `together` paths parted, so one that exceeds the budget has a pass
@@ -102,11 +125,7 @@ def plan_passes(paths: Sequence[Path], budget: int, together: int = 1) -> list[T
     """
     if not paths:
         return []
-    bundles = {first: _bundled(paths[first : first + together]) for first in range(0, len(paths), together)}
-    order = sorted(bundles, key=lambda first: list(bundles[first][0].tokens))
-    ordered = [bundles[first][0] for first in order]
-    forks = [0, *(common_length(a.tokens, b.tokens) for a, b in pairwise(ordered))]
-    totals = np.cumsum([0, *(bundles[first][1] - fork for first, fork in zip(order, forks, strict=True))])
+    order, ordered, forks, totals = _depth_first(paths, together)
 
     def size(span: range, held: int) -> int:
         return int(totals[span.stop] - totals[span.start]) + forks[span.start] - held
@@ -121,7 +140,7 @@ def plan_passes(paths: Sequence[Path], budget: int, together: int = 1) -> list[T
             return
         shallowest = min(forks[span.start + 1 : span.stop])
         trunk = min(shallowest, *(ordered[index].wanted[0] for index in span))
-        if (trunk - held) * (math.ceil(size(span, held) / room(held)) - 1) >= TRUNK_SAVING:
+        if trunks and (trunk - held) * (math.ceil(size(span, held) / room(held)) - 1) >= TRUNK_SAVING:
             yield Trunk(ordered[span.start].tokens[:trunk], plan(span, trunk))
             return
         cuts = [index for index in span[1:] if forks[index] == shallowest]

@@ -21,6 +21,7 @@ def describe_ignored(keys: Sequence[str]) -> str:
 def describe_check(found: Mapping[str, Any]) -> Iterator[str]:
     if found["ignored"]:
         yield describe_ignored(found["ignored"])
+    yield _devices(found["resources"], found["config"].get("cluster", {}))
     if "datasets" in found:
         yield from map(_dataset, found["datasets"])
         yield from found["notes"]
@@ -29,13 +30,22 @@ def describe_check(found: Mapping[str, Any]) -> Iterator[str]:
         cache = f", and while sampling up to {memory['cache_limit_gb']:.1f} GB of cache"
         yield f"\nSteps: {found['steps']:,}" if found["steps"] else "\nIt evaluates, and trains nothing."
         yield (
-            f"Memory, roughly: {memory['state_gb']:.1f} GB of weights and training state, "
+            f"Memory for each device, roughly: {memory['state_gb']:.1f} GB of weights and training state, "
             f"{memory['activations_gb']:.1f} GB of activations{cache * bool(memory['cache_limit_gb'])}. "
-            f"The device has {memory['device_gb']:.1f} GB."
+            f"Here one has {memory['device_gb']:.1f} GB."
         )
         if memory["state_gb"] + memory["activations_gb"] > memory["device_gb"]:
-            yield "That will not fit. Use a smaller model, shorter sequences or activation checkpointing."
+            remedies = "more devices, a smaller model, shorter sequences or activation checkpointing"
+            yield f"That will not fit. Use {remedies}."
     yield "No errors."
+
+
+def _devices(resources: Mapping[str, Mapping[str, int]], cluster: Mapping[str, int]) -> str:
+    def shape(devices: Mapping[str, int]) -> str:
+        return f"{devices.get('num_nodes', 1)} x {devices.get('gpus_per_node', 1)}"
+
+    used = (f"{role.replace('_', ' ')} {shape(own)}" for role, own in resources.items() if own["num_nodes"])
+    return f"Nodes x devices, of {shape(cluster)}: {', '.join(used)}."
 
 
 def _sample(sample: Mapping[str, Any]) -> Iterator[str]:

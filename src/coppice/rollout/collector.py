@@ -5,19 +5,22 @@ from collections.abc import Callable, Mapping, Sequence
 from concurrent import futures
 from contextlib import closing
 from dataclasses import dataclass, replace
+from threading import Event
 from time import monotonic
 from typing import Any, Literal
 
 from coppice.config import Config
 from coppice.data import Chat
 from coppice.envs import Environments, Session
-from coppice.generate import Generator, Request
+from coppice.generate import Generating, Request
 from coppice.report import Console, Stopwatch
 from coppice.rollout.episode import Limits, Play, play
 from coppice.types import Episode, Feedback, Group, Message, Prompt
 
 # Conversations, each with its tools -> a score for each, or the reason that it has none.
 Scorer = Callable[[Sequence[tuple[list[Message], Any]]], list[float | str]]
+
+Split = Literal["train", "validation"]
 
 _STREAMS = {"train": 0, "validation": 1}
 # Sampling waits this long for environments' answers, so that batches form alike in every run. Once they have
@@ -34,13 +37,22 @@ class _Player:
     verdict: futures.Future[Feedback] | None = None
 
 
+@dataclass(frozen=True)
+class Played:
+    """Episodes that have ended, and whose rewards are on their way."""
+
+    first_id: int
+    samples: int
+    players: list[_Player]
+
+
 class _Table:
     """The episodes under way, and the generator's source of later requests."""
 
-    def __init__(self, console: Console, patient: bool) -> None:
+    def __init__(self, ended: Callable[[], object], patient: bool, closed: Event) -> None:
         self.patient = patient
         self.askers: list[_Player] = []  # by the number of their request
-        self._console = console
+        self._ended, self._closed = ended, closed
         self._ready: list[Request] = []
         self._waiting: dict[futures.Future[Any], tuple[_Player, float]] = {}
 
@@ -53,7 +65,7 @@ class _Table:
             wanted = player.play.send(answer)
         except StopIteration as end:
             player.episode, player.verdict = end.value, player.session.finish(end.value.messages)
-            self._console.advance()
+            self._ended()
             return
         if isinstance(wanted, Request):
             self.askers.append(player)
@@ -62,6 +74,8 @@ class _Table:
             self._waiting[wanted] = player, monotonic() + PATIENCE_SECONDS
 
     def take(self, wait: bool) -> list[Request]:
+        if self._closed.is_set():
+            raise futures.CancelledError
         if self.patient and self._waiting:
             seconds = max(due for _, due in self._waiting.values()) - monotonic()
             seconds += PATIENCE_EACH * len(self._waiting)
@@ -77,7 +91,7 @@ class _Table:
 class Collector:
     def __init__(
         self,
-        generator: Generator,
+        generator: Generating,
         environments: Environments,
         scorers: Mapping[str, Scorer],
         chat: Chat,
@@ -92,38 +106,49 @@ class Collector:
         self.limits = Limits(
             config.rollout.max_rollout_turns, generation.max_new_tokens, generation.max_model_len
         )
-        self._patient = True
+        self._patient, self._closed = True, Event()
 
     def collect(
-        self,
-        prompts: Sequence[Prompt],
-        samples: int,
-        split: Literal["train", "validation"],
-        first_id: int,
-        clock: Stopwatch,
+        self, prompts: Sequence[Prompt], samples: int, split: Split, first_id: int, clock: Stopwatch
     ) -> list[Group]:
-        """A group for each prompt. Its random numbers follow from the run's seed, the split and its id."""
-        table, players = _Table(self.console, self._patient), []
-        self.console.phase("sampling" if split == "train" else "validating", len(prompts) * samples)
         with clock.time("generation"):
-            for number, prompt in enumerate(prompts, first_id):
-                seed = (self.seed, _STREAMS[split], number)
-                for index in range(samples):
-                    session = self.environments.open(prompt, zlib.crc32(repr(seed).encode()))
-                    players.append(
-                        _Player(prompt, session, play(prompt, session, self.chat, self.limits, seed, index))
-                    )
-                    table.advance(players[-1], None)
-            with closing(self.generator.generate((), table)) as finished:
-                for number, _, sample in finished:
-                    table.advance(table.askers[number], sample)
+            played = self.play(prompts, samples, split, first_id)
+        return self.score(played, clock)
+
+    def play(
+        self, prompts: Sequence[Prompt], samples: int, split: Split, first_id: int, shown: bool = True
+    ) -> Played:
+        """A group for each prompt. Its random numbers follow from the run's seed, the split and its id."""
+        table, players = _Table(self.console.advance if shown else int, self._patient, self._closed), []
+        if shown:
+            self.console.phase("sampling" if split == "train" else "validating", len(prompts) * samples)
+        for number, prompt in enumerate(prompts, first_id):
+            seed = (self.seed, _STREAMS[split], number)
+            for index in range(samples):
+                session = self.environments.open(prompt, zlib.crc32(repr(seed).encode()))
+                players.append(
+                    _Player(prompt, session, play(prompt, session, self.chat, self.limits, seed, index))
+                )
+                table.advance(players[-1], None)
+        with closing(self.generator.generate((), table)) as finished:
+            for number, _, sample in finished:
+                table.advance(table.askers[number], sample)
         self._patient = table.patient
+        return Played(first_id, samples, players)
+
+    def score(self, played: Played, clock: Stopwatch) -> list[Group]:
         with clock.time("reward_calculation"):
-            episodes = self._scored(players)
+            episodes, size = self._scored(played.players), played.samples
         return [
-            Group(first_id + number, prompt, episodes[number * samples : (number + 1) * samples])
-            for number, prompt in enumerate(prompts)
+            Group(
+                played.first_id + start // size, played.players[start].prompt, episodes[start : start + size]
+            )
+            for start in range(0, len(episodes), size)
         ]
+
+    def close(self) -> None:
+        """End a `play` in another thread."""
+        self._closed.set()
 
     def _scored(self, players: Sequence[_Player]) -> list[Episode]:
         self.console.phase("scoring", len(players))

@@ -38,7 +38,9 @@ def play(
             last = not session.interactive or len(samples) + 1 == limits.turns
             room = min(limits.reply_tokens, limits.total_tokens - len(tokens))
             stream = (*seed, index, len(samples)) if samples else seed
-            sample = yield Request(tokens, 1, room, stream, index, turn.stop_strings, not last, past)
+            sample = yield Request(
+                tokens, 1, room, stream, index, turn.stop_strings, not last, past, seed[-1]
+            )
             past, stopped = sample.past, sample.stop_reason == "stop_token"
             samples.append(replace(sample, past=None))
             positions += range(len(tokens), len(tokens) + len(sample.tokens))

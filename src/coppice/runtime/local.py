@@ -1,22 +1,24 @@
 """Everything in this process. The generator and the learner share one model, so no weights are moved."""
 
 import gc
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from functools import cached_property
 from pathlib import Path
+from typing import Any
+
+import torch
 
 from coppice.checkpoints.format import OPTIMIZER, STATE, Checkpoint
-from coppice.config import Config, GenerationConfig, PolicyConfig
+from coppice.config import Config, GenerationConfig
 from coppice.config.others import speaking_for
 from coppice.data import Chat
 from coppice.generate import Generator, Stopping
 from coppice.models.distribution import Distribution
 from coppice.models.language_model import LanguageModel, StockModel, is_scorer
 from coppice.models.loading import load_model, pick_device
-from coppice.models.lora import load_adapters
 from coppice.models.saving import probe, save_model
-from coppice.runtime.memory import plan_memory
+from coppice.runtime.memory import MemoryPlan, plan_memory
 from coppice.runtime.reward_model import RewardModel
 from coppice.runtime.specs import Models
 from coppice.train.learner import Learner
@@ -26,69 +28,77 @@ _CRITIC = Path(STATE, "value")
 
 
 class LocalSampler:
-    """The policy and the reward models."""
+    """The policy, and the reward models that `scoring` names: by default, all."""
 
     def __init__(
-        self, config: Config, models: Models, training: bool = False, resumed: Path | None = None
+        self,
+        config: Config,
+        models: Models,
+        training: bool = False,
+        resumed: Path | None = None,
+        scoring: Iterable[str] | None = None,
+        memory: MemoryPlan | None = None,
     ) -> None:
         """With `resumed`, the policy is as that folder has it."""
-        self.config, self._models, self._device = config, models, pick_device()
-        self.memory = plan_memory(config, models, self._device, training)
+        self.config, self._models, self.device = config, models, pick_device()
+        self.memory = memory or plan_memory(config, models, self.device, training)
         self.model = self._load("policy", training, resumed)
-        generation = config.policy.generation
-        self.distribution = Distribution(generation.temperature, generation.top_k, generation.top_p)
+        self.distribution = distribution_of(config)
         self.notes = _notes(config, self.model)
-        self.scorers = {}
-        for name in config.reward_models:
-            with speaking_for(f"env.{name}"):
-                self.scorers[name] = RewardModel(
-                    models[f"env.{name}"], self._device, self.memory.forward_tokens
-                )
+        names = config.reward_models if scoring is None else scoring
+        self.scorers = {name: load_scorer(name, models, self.device, self.memory) for name in names}
 
     @cached_property
     def generator(self) -> Generator:
         ends = stopping(self.config.policy.generation, self._models["policy"].chat, self.model)
         return Generator(self.model, self.distribution, ends, self.memory.cache_bytes)
 
-    def _load(self, name: str, training: bool = False, resumed: Path | None = None) -> LanguageModel:
+    def _load(
+        self,
+        name: str,
+        training: bool = False,
+        resumed: Path | None = None,
+        shrink: Callable[[Any, Any], None] | None = None,
+    ) -> LanguageModel:
         spec = self._models[name]
-        settings = spec.settings
-        if resumed and not settings.lora:
-            settings = settings.model_copy(update={"model_name": str(resumed)})
         with speaking_for(name):
-            model = load_model(settings, spec.config, self._device, self.config.loop.seed, training)
-        if resumed and settings.lora:
-            load_adapters(model.adapters, resumed)
-        return model
+            return load_model(
+                spec.settings, spec.config, self.device, self.config.loop.seed, training, resumed, shrink
+            )
 
 
 class LocalRuntime(LocalSampler):
+    apart = lost = False
+
     def __init__(
-        self, config: Config, models: Models, horizon: int, resumed: Checkpoint | None = None
+        self,
+        config: Config,
+        models: Models,
+        horizon: int,
+        resumed: Checkpoint | None = None,
+        scoring: Iterable[str] | None = None,
+        memory: MemoryPlan | None = None,
     ) -> None:
         """`horizon` is the number of steps that the learning-rate schedule spans."""
-        super().__init__(config, models, True, resumed.path if resumed else None)
-        self.state_bytes, self._horizon = self.memory.state_bytes, horizon
         step, saved = (resumed.manifest.step, resumed.path) if resumed else (0, None)
+        super().__init__(config, models, True, saved, scoring, memory)
+        self.state_bytes, self._horizon = self.memory.state_bytes, horizon
         self.policy = self._learner(self.model, self.distribution)
         warm_up = config.ppo.policy_training_start_step if config.ppo else 0
-        self.optimizer = self._optimizer(self.model, config.policy, max(step - warm_up, 0), saved)
+        self.optimizer = self._optimizer("policy", self.model, max(step - warm_up, 0), saved)
         self.critic: tuple[Learner, Optimizer] | None = None
         if config.value:
             critic = self._load("value", True, saved and saved / _CRITIC)
             if not (saved or any(map(is_scorer, models["value"].config.architectures or ()))):
-                for (
-                    parameter
-                ) in critic.module.score.parameters():  # random values would be noise in advantages
-                    parameter.data.zero_()
-            optimizer = self._optimizer(critic, config.value, step, saved and saved / _CRITIC)
-            self.critic = self._learner(critic, self.distribution), optimizer
+                for parameter in critic.module.score.parameters():  # random values would be noise
+                    parameter.detach().zero_()
+            learner = self._learner(critic, self.distribution)
+            self.critic = learner, self._optimizer("value", critic, step, saved and saved / _CRITIC)
         self.teacher = self._learner(self._load("teacher"), self.distribution) if config.teacher else None
         self._reference = self._load("policy") if config.uses_reference and not self.model.adapters else None
 
     @contextmanager
     def reference(self, untrained: bool = False) -> Iterator[Learner]:
-        """The starting policy. Unless every step needs it, no second model outlives the block."""
         # The KL term compares whole distributions, so the reference takes no top-k or top-p.
         whole = Distribution(self.distribution.temperature)
         if self.model.adapters:
@@ -99,22 +109,24 @@ class LocalRuntime(LocalSampler):
         else:
             learner = self._learner(self._load("policy"), whole)
             yield learner
-            del learner.model
+            vars(learner).clear()
             gc.collect()  # its layers refer to themselves
+
+    def publish(self, version: int) -> None:
+        """The generator reads the policy's own weights."""
 
     def _learner(self, model: LanguageModel, distribution: Distribution) -> Learner:
         train, forward = self.memory.train_tokens, self.memory.forward_tokens
         if self.config.dpo:  # the same passes round alike, so an untrained policy's rewards are exactly 0
             forward = train
-        return Learner(model, distribution, train, forward, together=1 + self.config.on_pairs)
+        return self._new_learner(model, distribution, train, forward, 1 + self.config.on_pairs)
 
-    def _optimizer(
-        self, model: LanguageModel, settings: PolicyConfig, steps: int, saved: Path | None
-    ) -> Optimizer:
+    def _optimizer(self, name: str, model: LanguageModel, steps: int, saved: Path | None) -> Optimizer:
+        settings = self._models[name].settings
         stride = 2 if self.config.on_pairs and settings.megatron_cfg.enabled else 1  # it counts both sides
         epochs = self.config.ppo.ppo_epochs if self.config.ppo else 1
         parameters = dict(model.module.named_parameters())
-        optimizer = Optimizer(parameters, settings, self._horizon * epochs, steps * epochs, stride)
+        optimizer = self._new_optimizer(parameters, settings, self._horizon * epochs, steps * epochs, stride)
         if saved and (files := sorted((saved / OPTIMIZER).glob("*.safetensors"))):
             optimizer.load(files)
         elif saved and model is self.model:
@@ -122,6 +134,12 @@ class LocalRuntime(LocalSampler):
                 "The checkpoint has no optimizer state (save_optimizer), so that starts afresh."
             )
         return optimizer
+
+    def _new_learner(self, *arguments: Any) -> Learner:
+        return Learner(*arguments)
+
+    def _new_optimizer(self, *arguments: Any) -> Optimizer:
+        return Optimizer(*arguments)
 
     def probe(self) -> list[float]:
         return probe(self.model)
@@ -135,10 +153,22 @@ class LocalRuntime(LocalSampler):
             **({folder / _CRITIC: self.critic} if self.critic else {}),
         }
         for place, (learner, optimizer) in trained.items():
-            save_model(learner.model, chat.tokenizer, stop_ids, place)
+            self._save_model(learner.model, chat.tokenizer, stop_ids, place)
             if with_optimizer:
-                (place / OPTIMIZER).mkdir()
-                optimizer.save(place / OPTIMIZER / "part-0.safetensors")
+                optimizer.save(place / OPTIMIZER)
+
+    def _save_model(self, model: LanguageModel, tokenizer: Any, stop_ids: list[int], folder: Path) -> None:
+        save_model(model, tokenizer, stop_ids, folder)
+
+
+def distribution_of(config: Config) -> Distribution:
+    generation = config.policy.generation
+    return Distribution(generation.temperature, generation.top_k, generation.top_p)
+
+
+def load_scorer(name: str, models: Models, device: torch.device, memory: MemoryPlan) -> RewardModel:
+    with speaking_for(f"env.{name}"):
+        return RewardModel(models[f"env.{name}"], device, memory.forward_tokens)
 
 
 def stopping(generation: GenerationConfig, chat: Chat, model: LanguageModel) -> Stopping:

@@ -10,12 +10,15 @@ import psutil
 import torch
 
 from coppice.config import Config
+from coppice.config.placement import GENERATION, TRAIN, Placement
 from coppice.models.loading import compute_dtype, count_parameters
 from coppice.runtime.specs import Models
 
 # A CPU's products are at full speed well below this, and larger passes only leave its caches.
 CPU_ACTIVATION_BYTES = 0.36e9
 CPU_FORWARD_TOKENS = 1536
+SHARDED_CPU_BYTES = 2e9  # there each pass also pays for gathering the weights
+ONE_DEVICE = Placement([[TRAIN]])
 PASS_TOKENS = range(256, 32768)
 
 
@@ -30,26 +33,44 @@ class MemoryPlan:
     forward_tokens: int
 
 
-def plan_memory(config: Config, models: Models, device: torch.device, training: bool) -> MemoryPlan:
+def plan_memory(
+    config: Config,
+    models: Models,
+    device: torch.device,
+    training: bool,
+    placement: Placement = ONE_DEVICE,
+    sharers: int = 1,
+) -> MemoryPlan:
+    """For a device that trains, or else one that samples. On a CPU, `sharers` workers divide the memory."""
     policy, model_config, state = config.policy, models["policy"].config, 0
+    role = TRAIN if training else placement.host_of(GENERATION)
+    ranks, itemsize = placement.count(TRAIN) if training else 1, compute_dtype(policy, device).itemsize
     counts = {name: count_parameters(spec.settings, spec.config) for name, spec in models.items()}
     for name, (weights, adapters) in counts.items():
-        if not (training and name in ("policy", "value")):
-            state += 4 * weights
-        else:
-            reference = name == "policy" and config.uses_reference
-            state += 4 * (weights + 4 * adapters if adapters else weights * (4 + reference))
-    per_token = compute_dtype(policy, device).itemsize * _activations_per_token(
+        if name.startswith("env."):
+            state += 4 * weights * (placement.host_of(name) == role)
+        elif not training:
+            state += 4 * weights * (name == "policy")
+        elif device.type == "cpu" or not models[name].settings.cpu_offload:
+            copies = 1 if name == "teacher" else 4 + (name == "policy" and config.uses_reference)
+            state += 4 * (weights + 4 * adapters if adapters else weights * copies) // ranks
+    if ranks > 1 and not config.supervised and placement.host_of(GENERATION) == TRAIN:
+        state += itemsize * counts["policy"][0]
+    per_token = itemsize * _activations_per_token(
         model_config.get_text_config(), policy.activation_checkpointing
     )
+    per_token //= policy.parallel_sizes[1] if training else 1
     if device.type == "cpu":
-        total = psutil.virtual_memory().total
-        cache, activations = total / 8, CPU_ACTIVATION_BYTES
+        total = psutil.virtual_memory().total // sharers
+        cache, activations = (
+            total / 8,
+            min(SHARDED_CPU_BYTES, total / 4) if ranks > 1 else CPU_ACTIVATION_BYTES,
+        )
     else:
         total = torch.cuda.get_device_properties(device).total_memory
         cache = activations = max(total - state, 0) / 2
     tokens = min(max(int(activations / per_token), PASS_TOKENS.start), PASS_TOKENS.stop)
-    forward_tokens = CPU_FORWARD_TOKENS if device.type == "cpu" else tokens
+    forward_tokens = CPU_FORWARD_TOKENS if device.type == "cpu" and ranks == 1 else tokens
     train_tokens = min(tokens, policy.train_token_budget or tokens)
     asked = policy.generation.kv_cache_gb
     longest = policy.generation.max_model_len * (1 + config.on_pairs)

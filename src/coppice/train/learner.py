@@ -1,20 +1,48 @@
 """Logprobs of sequences under a model, or its scores in their place, and gradients of a loss on them."""
 
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from coppice.models.distribution import Distribution, Logprobs, Reading, by_chunks
+from coppice.models.distribution import Distribution, Reading, by_chunks
 from coppice.models.language_model import LanguageModel
 from coppice.models.tree import Path
+from coppice.objectives.lessons import Lesson
+from coppice.objectives.sums import LossSums
 from coppice.types import Targets
 
-# Some of the sequences, by index, and the logprobs of their targets in turn -> their share of the loss.
-Loss = Callable[[list[int], Logprobs], Tensor]
+Progress = Callable[[int], object]  # hears how many sequences have just been finished
 
 
-class Learner:
+@dataclass(frozen=True)
+class Learnt:
+    loss: float
+    sums: list[LossSums]
+    reads: dict[int, Tensor]  # by item, if they were asked for
+
+
+class Learning(ABC):
+    """A model as the algorithms see it, in this process or over many."""
+
+    vocabulary: int
+
+    @abstractmethod
+    def read(self, sequences: Sequence[Targets], reading: Reading | None, done: Progress) -> list[Tensor]:
+        """By default each sequence's [tokens, 2] logprobs, filtered and unfiltered."""
+
+    @abstractmethod
+    def learn(self, items: Sequence[Any], lesson: Lesson, seed: int, keep: bool, done: Progress) -> Learnt:
+        """Add the loss's gradient to the model's. Each item has `targets`; `seed` is for LoRA's dropout."""
+
+    def forward(self, sequences: Sequence[Targets], done: Progress = int) -> list[Tensor]:
+        return [each[:, 0] for each in self.read(sequences, None, done)]
+
+
+class Learner(Learning):
     """The budgets are tokens in a pass, with and without gradients. They change no result.
 
     A loss sees each run of `together` sequences whole.
@@ -29,72 +57,67 @@ class Learner:
         together: int = 1,
     ) -> None:
         self.together = together
-        self.model = model
+        self.model, self.vocabulary = model, model.vocabulary
         self.distribution = distribution
         self.train_budget = train_budget
         self.forward_budget = forward_budget
 
-    def forward(self, sequences: Sequence[Targets], done: Callable[[int], object] = int) -> list[Tensor]:
-        """Each sequence's logprobs. `done` hears how many sequences each pass finished."""
-        return [each[:, 0] for each in self.read(sequences, self.logprobs, done)]
-
-    def forward_backward(self, sequences: Sequence[Targets], loss: Loss) -> float:
-        """Add the loss's gradient to the model's, and return the loss."""
-        return self.read_backward(
-            sequences, self.logprobs, lambda indices, read: loss(indices, Logprobs(*read.unbind(-1)))
-        )
-
-    def logprobs(self, logits: Tensor, targets: Tensor) -> Tensor:
-        """The usual reading: [tokens, 2], filtered and unfiltered."""
-        return (
-            logits.float().expand(-1, 2)
-            if self.model.scores
-            else self.distribution.of_targets(logits, targets)
-        )
-
     @torch.no_grad()
     def read(
-        self, sequences: Sequence[Targets], reading: Reading, done: Callable[[int], object]
+        self, sequences: Sequence[Targets], reading: Reading | None, done: Progress = int
     ) -> list[Tensor]:
         results: dict[int, Tensor] = {}
-        for indices, read in self._passes(sequences, self.forward_budget, reading, None):
-            lengths = [len(sequences[index].positions) for index in indices]
-            results.update(zip(indices, read.split(lengths), strict=True))
+        for indices, read in self._passes(sequences, self.forward_budget, reading or self._logprobs, None):
+            results |= _by_sequence(sequences, indices, read)
             done(len(indices))
         return [results[index] for index in range(len(sequences))]
 
     @torch.enable_grad()
-    def read_backward(
-        self,
-        sequences: Sequence[Targets],
-        reading: Reading,
-        loss: Callable[[list[int], Tensor], Tensor],
-        given: Sequence[Tensor] | None = None,
-    ) -> float:
-        """`reading` gets each sequence's `given`, or else its target tokens."""
+    def learn(
+        self, items: Sequence[Any], lesson: Lesson, seed: int = 0, keep: bool = False, done: Progress = int
+    ) -> Learnt:
         self.model.allocate_gradients()
-        total = torch.zeros((), device=self.model.device)
-        for indices, read in self._passes(sequences, self.train_budget, reading, given):
-            share = loss(indices, read)
-            share.backward()
-            total += share.detach()
-        return total.item()
+        sequences, total = [item.targets for item in items], torch.zeros((), device=self.model.device)
+        reading, given = lesson.reading(items) or (self._logprobs, None)
+        sums, reads = [], {}
+        with torch.random.fork_rng([self.model.device] * (self.model.device.type == "cuda")):
+            torch.manual_seed(seed)
+            for indices, read in self._passes(sequences, self.train_budget, reading, given):
+                part = lesson.loss([items[index] for index in indices], read)
+                (share := part.loss / lesson.denominator).backward()
+                total += share.detach()
+                sums.append(replace(part, loss=part.loss.detach()))
+                reads.update(_by_sequence(sequences, indices, read.detach()) if keep else {})
+                done(len(indices))
+        return Learnt(total.item(), sums, reads)
+
+    def _logprobs(self, logits: Tensor, targets: Tensor) -> Tensor:
+        if self.model.scores:
+            return logits.float().expand(-1, 2)
+        return self.distribution.of_targets(logits, targets)
 
     def _passes(
         self, sequences: Sequence[Targets], budget: int, reading: Reading, given: Sequence[Tensor] | None
     ) -> Iterator[tuple[list[int], Tensor]]:
-        # The output at a position scores the token after it, so the last target is never an input.
-        paths = [
-            Path(each.tokens[: each.positions[-1]], [at - 1 for at in each.positions]) for each in sequences
-        ]
-        model = self.model
-        for done in model.passes(paths, budget, self.together):
+        for done in self.model.passes(paths_of(sequences), budget, self.together):
             members = [sequences[index] for index in done.indices]
-            if model.scores:
-                yield done.indices, reading(model.head(done.states), done.states)
-                continue
-            if given is None:
-                own = model.tensor([each.tokens[at] for each in members for at in each.positions])
+            if self.model.scores:
+                own = done.states
+            elif given is None:
+                own = self.model.tensor([each.tokens[at] for each in members for at in each.positions])
             else:
                 own = torch.cat([given[index] for index in done.indices])
-            yield done.indices, by_chunks(model.head, done.states, reading, own, model.vocabulary)
+            yield done.indices, self._at_head(done.states, reading, own)
+
+    def _at_head(self, states: Tensor, reading: Reading, given: Tensor) -> Tensor:
+        return by_chunks(self.model.head, states, reading, given, 1 if self.model.scores else self.vocabulary)
+
+
+def paths_of(sequences: Sequence[Targets]) -> list[Path]:
+    """The output at a position scores the token after it, so the last target is never an input."""
+    return [Path(each.tokens[: each.positions[-1]], [at - 1 for at in each.positions]) for each in sequences]
+
+
+def _by_sequence(sequences: Sequence[Targets], indices: list[int], read: Tensor) -> dict[int, Tensor]:
+    lengths = [len(sequences[index].positions) for index in indices]
+    return dict(zip(indices, read.split(lengths), strict=True))

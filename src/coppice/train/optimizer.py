@@ -65,7 +65,7 @@ class Optimizer:
 
     def step(self) -> float:
         """Clip, update and free the gradients. Returns their norm before clipping."""
-        norm = _global_norm([_gradient(parameter) for parameter in self._parameters.values()])
+        norm = self._norm([_gradient(parameter) for parameter in self._parameters.values()])
         if not math.isfinite(norm):
             raise RunError(
                 f"the gradient's norm is {norm}, so the weights were left as they were. "
@@ -77,14 +77,18 @@ class Optimizer:
         self._update(self.lr)
         return norm
 
+    def _norm(self, gradients: list[Tensor]) -> float:
+        return torch.nn.utils.get_total_norm([row_norms(gradient) for gradient in gradients]).item()
+
     def _update(self, rate: float) -> None:
         for group in self._inner.param_groups:
             group["lr"] = rate
         self._inner.step()
         self._inner.zero_grad(set_to_none=True)
 
-    def save(self, file: Path) -> None:
-        save_file(self._state(), file)
+    def save(self, folder: Path) -> None:
+        folder.mkdir()
+        save_file(self._state(), folder / "part-0.safetensors")
 
     def load(self, files: Sequence[Path]) -> None:
         """Take the state of the same parameters, however it is spread over the files."""
@@ -92,12 +96,18 @@ class Optimizer:
         for file in files:
             with safe_open(file, "pt") as saved:
                 for key in saved.keys():  # noqa: SIM118
-                    own, value = unfilled.pop(key, None), saved.get_tensor(key)
-                    if own is None or own.shape != value.shape:
+                    own = unfilled.pop(key, None)
+                    if (
+                        own is None
+                        or own.shape != (value := self._own_part(key, saved.get_tensor(key))).shape
+                    ):
                         raise RunError(f"the optimizer state in {file} does not fit this model: see {key}.")
                     own.copy_(value)
         if unfilled:
             raise RunError(f"the saved optimizer state lacks {next(iter(unfilled))}.")
+
+    def _own_part(self, key: str, whole: Tensor) -> Tensor:
+        return whole
 
     def _state(self) -> dict[str, Tensor]:
         """The optimizer's own tensors, under names such as `model.norm.weight.exp_avg`."""
@@ -117,10 +127,9 @@ def _gradient(parameter: Parameter) -> Tensor:
     return parameter.grad
 
 
-def _global_norm(gradients: list[Tensor]) -> float:
-    # Rows first, at no extra cost: on a CPU, one float32 sum over an embedding matrix is off by 0.1% or more.
-    row_norms = [torch.linalg.vector_norm(gradient, dim=-1) for gradient in gradients]
-    return torch.nn.utils.get_total_norm(row_norms).item()
+def row_norms(gradient: Tensor) -> Tensor:
+    """Rows first, at no extra cost: on a CPU, one float32 sum over an embedding matrix is off by 0.1%."""
+    return torch.linalg.vector_norm(gradient, dim=-1)
 
 
 def learning_rate(plan: OptimizerPlan, step: int, horizon: int) -> float:

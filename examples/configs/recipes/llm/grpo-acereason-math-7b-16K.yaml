@@ -1,5 +1,4 @@
 # Long reasoning on AceReason-Math, laid out for one node with 8 GPUs. It has not been run at this size.
-# Coppice trains on one device, so it refuses this layout and prints the overrides that turn it off.
 defaults: ../../grpo_math_1B.yaml
 
 policy:

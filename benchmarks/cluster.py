@@ -1,0 +1,135 @@
+"""What Ray, sharding and a lag cost and gain on two cores: python -m benchmarks.cluster gsm8k_train.jsonl
+
+Needs the `ray` extra and an idle machine. Exits 1 if a target is missed.
+"""
+
+import argparse
+import asyncio
+import os
+import sys
+import tempfile
+import time
+from pathlib import Path
+from statistics import fmean
+
+from benchmarks import host
+from benchmarks.grpo.workloads import Job, reward
+
+MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+STEP, TRAINING = "timing/train/total_step_time", ("policy_and_reference_logprobs", "policy_training")
+APART = [
+    "cluster.gpus_per_node=2",
+    "policy.generation.colocated={enabled: false, resources: {gpus_per_node: 1}}",
+]
+
+
+def steps(data: str, shape: tuple[int, int, int], overrides: list[str], env: dict, delay=0.0, model=MODEL):
+    """Each step's metrics, with the driver's CPU seconds and the bytes that it exchanged with workers."""
+    os.environ |= env
+    import coppice
+    from coppice.algorithms.rl import Reinforcement
+    from coppice.runtime import wire
+
+    async def scored(response: str) -> float:
+        await asyncio.sleep(delay)
+        return reward(response)
+
+    moved, dumps, loads, step = [], wire.dumps, wire.loads, Reinforcement.step
+
+    def measured(*arguments):
+        start, calls = time.process_time(), len(moved)
+        metrics = step(*arguments)
+        return metrics | {"driver/seconds": time.process_time() - start, "driver/bytes": sum(moved[calls:])}
+
+    wire.dumps = lambda value: moved.append(len(payload := dumps(value))) or payload
+    wire.loads = lambda payload, device: moved.append(len(payload)) or loads(payload, device)
+    Reinforcement.step = measured
+    count, prompts, tokens = shape
+    with tempfile.TemporaryDirectory() as folder:
+        fixed = [
+            f"grpo={{num_prompts_per_step: {prompts}, num_generations_per_prompt: 8}}",
+            f"grpo.max_num_steps={count}",
+            f"policy.generation={{max_new_tokens: {tokens}, ignore_eos: true}}",
+            "policy={max_total_sequence_length: 1024, optimizer: {kwargs: {lr: 1e-6}}}",
+            "env.python={num_workers: 64, timeout_seconds: 600}",
+            "checkpointing.enabled=false",
+            f"logger.log_dir='{folder}'",
+        ]
+        rows = [{"input": text} for text in Job(model, data, "gsm8k-192", prompts, 8, count).questions()]
+        return coppice.run(
+            "grpo", model=model, train=rows, reward=scored, overrides=fixed + overrides
+        ).metrics
+
+
+def mean(found: list[dict], name: str = STEP) -> float:
+    """Without the first step, which also pays for touching new memory."""
+    return fmean(step[name] for step in found[1:])
+
+
+def overhead(data: str) -> bool:
+    alone, remote = (
+        mean(host.alone(steps, data, (3, 4, 48), [], env)) for env in ({}, {"RAY_ADDRESS": "local"})
+    )
+    print(
+        f"In process {alone:.1f} s a step, on one worker {remote:.1f}: {remote / alone - 1:+.1%} (target 5%)"
+    )
+    return remote < 1.05 * alone
+
+
+def scaling(data: str) -> bool:
+    env = {"RAY_ADDRESS": "local", "OMP_NUM_THREADS": "1"}
+    one, two = (
+        mean(host.alone(steps, data, (3, 4, 48), [f"cluster.gpus_per_node={n}"], env)) for n in (1, 2)
+    )
+    print(f"One worker of one core {one:.1f} s a step, two {two:.1f}: {one / two:.2f}x (target 1.7x)")
+    return one > 1.7 * two
+
+
+def lag(data: str) -> bool:
+    quick = host.alone(steps, data, (2, 2, 16), APART, {})
+    delay = sum(mean(quick, f"timing/train/{name}") for name in TRAINING)
+    plain = mean(host.alone(steps, data, (4, 2, 16), APART, {}, delay))
+    # The last step has no later one to sample for.
+    lagging = mean(
+        host.alone(steps, data, (6, 2, 16), [*APART, "grpo.async_grpo.enabled=true"], {}, delay)[:-1]
+    )
+    print(
+        f"With rewards that take {delay:.1f} s, as training does: {plain:.1f} s a step, and {lagging:.1f} "
+        f"with a lag of 1: {plain / lagging:.2f}x (target 1.7x)"
+    )
+    return plain > 1.7 * lagging
+
+
+def driver(data: str) -> bool:
+    """The driver's work depends on the tokens, not on the model, so a tiny one serves."""
+    from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
+
+    with tempfile.TemporaryDirectory() as folder:
+        sizes = {
+            "hidden_size": 16,
+            "intermediate_size": 16,
+            "num_attention_heads": 2,
+            "num_key_value_heads": 2,
+        }
+        config = AutoConfig.from_pretrained(MODEL, num_hidden_layers=1, head_dim=8, **sizes)
+        AutoModelForCausalLM.from_config(config).save_pretrained(folder)
+        AutoTokenizer.from_pretrained(MODEL).save_pretrained(folder)
+        for prompts in (4, 40):
+            found = host.alone(steps, data, (2, prompts, 256), ["cluster.gpus_per_node=2"], {}, 0.0, folder)
+            print(
+                f"{8 * prompts} episodes of {mean(found, 'train/total_num_tokens'):,.0f} tokens in all, in "
+                f"{mean(found):.1f} s: the driver computes for {mean(found, 'driver/seconds'):.2f} s and "
+                f"exchanges {mean(found, 'driver/bytes') / 1e6:.2f} MB"
+            )
+    return True
+
+
+if __name__ == "__main__":
+    parts = {part.__name__: part for part in (overhead, scaling, lag, driver)}
+    parser = argparse.ArgumentParser(prog="python -m benchmarks.cluster", description=__doc__)
+    parser.add_argument("data", type=Path)
+    parser.add_argument("--parts", nargs="+", choices=parts, default=list(parts))
+    chosen = parser.parse_args()
+    os.environ["CUDA_VISIBLE_DEVICES"] = ""
+    met = [parts[name](str(chosen.data)) for name in chosen.parts]
+    sys.exit(int(not all(met)))

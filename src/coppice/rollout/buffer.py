@@ -1,0 +1,122 @@
+"""The draws of prompts that are under way, first in and first out. With a lag of 0 there is only one.
+
+Every step takes at least one draw, so a draw with `lag` others ahead of it is trained on within `lag` steps.
+"""
+
+from collections import deque
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, field
+from functools import cache, partial
+from typing import Any
+
+from coppice.config import Config
+from coppice.data import PromptStream
+from coppice.report import Stopwatch
+from coppice.rollout.collector import Collector, Played, Split
+from coppice.types import Group, Prompt
+
+Pending = Callable[[], tuple[int, Played]]  # waits for the weights' version at the start, and the episodes
+
+
+@dataclass
+class _Draw:
+    origin: dict[str, Any]  # all that it takes to draw these prompts again, as JSON
+    prompts: list[Prompt]
+    parts: list[Pending] = field(default_factory=list)  # a step's prompts in each
+
+
+class Buffer:
+    def __init__(
+        self,
+        collector: Collector,
+        stream: PromptStream,
+        config: Config,
+        steps: int,
+        saved: Mapping[str, Any],
+        apart: bool,
+    ) -> None:
+        """With `apart`, the generator has its own devices, and can work while the caller trains."""
+        self.version = 0  # how many steps the generator's weights have had
+        self.ages: dict[int, int] = {}  # by the id of each group since the weights changed
+        self._collector, self._stream, self._steps, self._settings = collector, stream, steps, config.rollout
+        self._lag = config.asynchrony.max_trajectory_age_steps
+        self._taken: int = saved["draws"]
+        self._groups: int = saved["groups"]
+        self._ahead = deque(map(self._drawn, saved.get("ahead", ())))
+        self._thread = ThreadPoolExecutor(1, "coppice-sampling") if apart and self._lag else None
+
+    def state(self) -> dict[str, Any]:
+        """Episodes are not saved. A resumed run samples those prompts again."""
+        return {"draws": self._taken, "groups": self._groups, "ahead": [x.origin for x in self._ahead]}
+
+    @property
+    def waiting(self) -> int:
+        """Groups for later steps."""
+        return sum(len(draw.prompts) for draw in self._ahead)
+
+    def take(self, step: int, rewards: Mapping[str, float], clock: Stopwatch) -> Iterator[list[Group]]:
+        """The oldest draw, a step's prompts at a time. With no lag, a part is sampled only on demand."""
+        with clock.time("data_processing"):
+            while not self._ahead or self._has_room(step):
+                origin = {"step": step + len(self._ahead), "rewards": dict(rewards), "first_id": self._groups}
+                self._ahead.append(self._drawn(origin | {"stream": self._stream.state_dict()}))
+                self._groups += len(self._ahead[-1].prompts)
+        size, samples = self._settings.num_prompts_per_step, self._settings.num_generations_per_prompt
+        with clock.time("generation"):
+            for draw in self._ahead:
+                draw.parts = draw.parts or [
+                    self._start(draw.prompts[at : at + size], samples, "train", draw.origin["first_id"] + at)
+                    for at in range(0, len(draw.prompts), size)
+                ]
+        self._taken += 1
+        return (self._finish(part, clock) for part in self._ahead.popleft().parts)
+
+    def extra(self, prompts: Sequence[Prompt], clock: Stopwatch) -> list[Group]:
+        """Training groups of prompts that are not from the stream."""
+        first_id, self._groups = self._groups, self._groups + len(prompts)
+        return self.now(prompts, self._settings.num_generations_per_prompt, "train", first_id, clock)
+
+    def now(
+        self, prompts: Sequence[Prompt], samples: int, split: Split, first_id: int, clock: Stopwatch
+    ) -> list[Group]:
+        with clock.time("generation"):
+            pending = self._start(prompts, samples, split, first_id, shown=True)
+        return self._finish(pending, clock)
+
+    def close(self) -> None:
+        self._collector.close()
+        if self._thread:
+            self._thread.shutdown(cancel_futures=True)
+
+    def _has_room(self, step: int) -> bool:
+        held = len(self._ahead)
+        in_epochs = self._stream.steps is None or self._taken + held < self._stream.steps
+        return held <= self._lag and step + held <= self._steps and in_epochs
+
+    def _drawn(self, origin: dict[str, Any]) -> _Draw:
+        if origin["stream"] != self._stream.state_dict():
+            self._stream.load_state_dict(origin["stream"])
+        return _Draw(origin, self._stream.take(origin["step"], origin["rewards"]))
+
+    def _start(
+        self, prompts: Sequence[Prompt], samples: int, split: Split, first_id: int, shown: bool = False
+    ) -> Pending:
+        play = partial(self._collector.play, prompts, samples, split, first_id, shown or not self._thread)
+
+        def stamped() -> tuple[int, Played]:
+            return self.version, play()
+
+        if self._thread:
+            return self._thread.submit(stamped).result
+        once = cache(stamped)
+        if self._lag:
+            once()
+        return once
+
+    def _finish(self, pending: Pending, clock: Stopwatch) -> list[Group]:
+        with clock.time("generation"):
+            version, played = pending()
+        groups = self._collector.score(played, clock)
+        self.ages |= {group.id: self.version - version for group in groups}
+        return groups

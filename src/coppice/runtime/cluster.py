@@ -1,0 +1,191 @@
+"""Joins a Ray cluster or starts a private one, and reserves the devices that a placement needs."""
+
+import logging
+import os
+import secrets
+import sys
+import tempfile
+from collections import Counter
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import psutil
+import torch
+
+from coppice.config import Config
+from coppice.config.placement import TRAIN, Placement, place
+from coppice.errors import InputError
+from coppice.report import Console
+from coppice.runtime.memory import plan_memory
+from coppice.runtime.specs import Models
+
+RESERVING_SECONDS = 10
+WORKER_BYTES = 0.5e9  # of a process that has imported torch and transformers
+_ALWAYS = {"RAY_USAGE_STATS_ENABLED": "0", "RAY_ENABLE_UV_RUN_RUNTIME_ENV": "0"}
+# A private cluster listens on loopback alone, and the token keeps out this host's other users.
+_PRIVATE = {
+    "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
+    "RAY_AUTH_MODE": "token",
+    "RAY_AUTH_TOKEN": secrets.token_hex(32),
+}
+_KEYS = "cluster.num_nodes or cluster.gpus_per_node"
+
+
+@dataclass(frozen=True)
+class Seat:
+    """Where a worker runs."""
+
+    role: str
+    options: dict[str, Any]  # Ray's
+    ip: str
+    threads: int
+    sharers: int  # workers on its host
+
+
+@dataclass(frozen=True)
+class Cluster:
+    placement: Placement
+    seats: list[Seat]
+    mark: Path | None  # a file in the checkpoint folder, which the training nodes have to see
+    console: Console
+
+
+@contextmanager
+def open_cluster(config: Config, models: Models, training: bool, console: Console) -> Iterator[Cluster]:
+    placement, address = place(config, training), os.environ.get("RAY_ADDRESS")
+    with ExitStack() as exits:
+        running = "ray" in sys.modules and sys.modules["ray"].is_initialized()
+        private = not running and address in (None, "", "local")
+        if private:
+            _check_host(config, models, placement)
+        exits.enter_context(_environment(_ALWAYS | (_PRIVATE if private else {})))
+        import ray
+
+        if not running:
+            exits.callback(ray.shutdown)
+            _start_private(max(placement.count(), torch.get_num_threads())) if private else _join(
+                str(address)
+            )
+        seats = _reserve(placement, private, exits)
+        mark = None
+        if training and config.checkpointing.enabled:
+            folder = Path(config.checkpointing.checkpoint_dir).expanduser().resolve()
+            mark = Path(exits.enter_context(tempfile.NamedTemporaryFile(prefix=".seen-", dir=folder)).name)
+        roles = ", ".join(f"{count} for {role}" for role, count in Counter(x.role for x in seats).items())
+        where = "A private Ray cluster" if private else "The Ray cluster"
+        kind = "GPUs" if seats[0].options["num_gpus"] else "no GPU, so each device is a CPU worker"
+        console.note(f"{where} has {kind}: {roles}.")
+        yield Cluster(placement, seats, mark, console)
+
+
+def _check_host(config: Config, models: Models, placement: Placement) -> None:
+    asked, nodes, gpus = placement.count(), len(placement.nodes), torch.cuda.device_count()
+    remedy = f"Lower {_KEYS}, or name a cluster in RAY_ADDRESS."
+    if gpus and asked > gpus:
+        raise InputError.at(
+            "cluster", f"asks for {asked} GPUs on {nodes} nodes, but this host has {gpus}. {remedy}"
+        )
+    if not gpus:
+        training = bool(placement.count(TRAIN))
+        memory = plan_memory(config, models, torch.device("cpu"), training, placement, asked)
+        each, total = memory.state_bytes + WORKER_BYTES, psutil.virtual_memory().total
+        if asked * each > total:
+            need = f"{asked} CPU workers of about {each / 1e9:.1f} GB each"
+            raise InputError.at(
+                "cluster", f"asks for {need}, but this host has {total / 1e9:.0f} GB. {remedy}"
+            )
+
+
+def _join(address: str) -> None:
+    import ray
+
+    try:
+        ray.init(address, logging_level=logging.ERROR)
+    except (ConnectionError, ValueError, ray.exceptions.RayError) as error:
+        message = f"cannot join the cluster at {address}: {str(error).splitlines()[0]}"
+        raise InputError.at("RAY_ADDRESS", f"{message} Start it, or unset this.") from error
+
+
+def _start_private(cpus: int, gpus: int | None = None) -> None:
+    import ray
+    from ray._private import ray_constants
+
+    # Ray reads its switch for loopback once, when it is imported, and that may have been before this run.
+    usual, ray_constants.ENABLE_RAY_CLUSTER = ray_constants.ENABLE_RAY_CLUSTER, False
+    try:
+        ray.init(
+            "local",
+            num_cpus=cpus,
+            num_gpus=gpus,
+            object_store_memory=2**30,
+            include_dashboard=False,
+            logging_level=logging.ERROR,
+            _node_ip_address="127.0.0.1",
+        )
+    finally:
+        ray_constants.ENABLE_RAY_CLUSTER = usual
+
+
+def _reserve(placement: Placement, private: bool, exits: ExitStack) -> list[Seat]:
+    """A bundle for each node, in which a device is one CPU, and one GPU if the cluster has any."""
+    import ray
+    from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
+
+    nodes = {node["NodeID"]: node for node in ray.nodes() if node["Alive"]}
+    offered = [node["Resources"] for node in nodes.values()]
+    gpus = int(any(each.get("GPU") for each in offered))
+    units = ("GPU", "CPU") if gpus else ("CPU",)
+    sizes = [len(node) for node in placement.nodes]
+    asked = f"asks for nodes with {_listed(sizes)} devices, each of one {' and one '.join(units)}"
+    rooms = sorted((min(each.get(unit, 0) for unit in units) for each in offered), reverse=True)
+    if not private and any(
+        size > room for size, room in zip(sorted(sizes)[::-1], rooms + [0] * len(sizes), strict=False)
+    ):
+        there = ", and ".join(f"{_listed([int(x.get(unit, 0)) for x in offered])} {unit}s" for unit in units)
+        raise InputError.at("cluster", f"{asked}, but Ray's nodes have {there}. Lower {_KEYS}, or add nodes.")
+    bundles = [dict.fromkeys(units, float(size)) for size in sizes]
+    group = ray.util.placement_group(bundles, "PACK" if private else "STRICT_SPREAD")
+    exits.callback(ray.util.remove_placement_group, group)  # which ends its workers
+    if not group.wait(RESERVING_SECONDS * (1 + 5 * private)):
+        free = " and ".join(f"{ray.available_resources().get(unit, 0):g} {unit}s" for unit in units)
+        raise InputError.at(
+            "cluster", f"{asked}, but other jobs leave {free} in all. Wait, or lower {_KEYS}."
+        )
+    hosts = ray.util.placement_group_table(group)["bundles_to_node_id"]
+    sharers = Counter(hosts[index] for index, node in enumerate(placement.nodes) for _ in node)
+    return [
+        Seat(
+            role,
+            {
+                "num_cpus": 1,
+                "num_gpus": gpus,
+                "scheduling_strategy": PlacementGroupSchedulingStrategy(group, index),
+            },
+            nodes[hosts[index]]["NodeManagerAddress"],
+            max(int(nodes[hosts[index]]["Resources"]["CPU"]) // sharers[hosts[index]], 1),
+            sharers[hosts[index]],
+        )
+        for index, node in enumerate(placement.nodes)
+        for role in node
+    ]
+
+
+def _listed(counts: list[int]) -> str:
+    return ", ".join(
+        f"{times} x {count}" if times > 1 else str(count) for count, times in Counter(counts).items()
+    )
+
+
+@contextmanager
+def _environment(settings: Mapping[str, str]) -> Iterator[None]:
+    before = {name: os.environ[name] for name in settings if name in os.environ}
+    os.environ.update(settings)
+    try:
+        yield
+    finally:
+        for name in settings:
+            del os.environ[name]
+        os.environ.update(before)

@@ -1,0 +1,65 @@
+"""What the algorithms need of their models, wherever those are."""
+
+from collections.abc import Mapping
+from contextlib import AbstractContextManager
+from pathlib import Path
+from typing import Protocol
+
+import torch
+
+from coppice.generate import Generating
+from coppice.models.distribution import Distribution
+from coppice.rollout.collector import Scorer
+from coppice.train.learner import Learning
+
+
+class Stepping(Protocol):
+    @property
+    def lr(self) -> float: ...
+
+    def step(self) -> float: ...
+
+    def tick(self) -> None: ...
+
+
+class Sampler(Protocol):
+    notes: list[str]
+
+    @property
+    def generator(self) -> Generating: ...
+
+    @property
+    def scorers(self) -> Mapping[str, Scorer]:
+        """The reward models, by environment."""
+
+
+class Runtime(Sampler, Protocol):
+    device: torch.device  # of the tensors that it is given and returns
+    distribution: Distribution
+    apart: bool  # whether the generator has devices of its own
+    state_bytes: int
+
+    @property
+    def lost(self) -> bool: ...
+
+    @property
+    def policy(self) -> Learning: ...
+
+    @property
+    def optimizer(self) -> Stepping: ...
+
+    @property
+    def critic(self) -> tuple[Learning, Stepping] | None: ...
+
+    @property
+    def teacher(self) -> Learning | None: ...
+
+    def reference(self, untrained: bool = False) -> AbstractContextManager[Learning]:
+        """The starting policy. Unless every step needs it, no second model outlives the block."""
+
+    def publish(self, version: int) -> None:
+        """Give a generator that is `apart` the policy's weights, unless it has this version."""
+
+    def probe(self) -> list[float]: ...
+
+    def save(self, folder: Path, with_optimizer: bool) -> None: ...

@@ -1,0 +1,168 @@
+"""Samplers on several devices, as one generator. Each has whole groups."""
+
+import time
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass, replace
+from threading import Lock
+from typing import Any
+from weakref import WeakSet
+
+import ray
+
+from coppice.config.placement import TRAIN
+from coppice.errors import RunError
+from coppice.generate.engine import Later, Request, Samples
+from coppice.runtime.team import CALL_SECONDS, REPLACEMENTS, Died, Team
+from coppice.train.links import Address
+
+POLL_SECONDS = 0.02
+
+
+@dataclass(eq=False)
+class _Past:
+    """Keys and values on a sampler, which it keeps for as long as this exists."""
+
+    number: int
+
+
+class Pool:
+    """`learners` are those that send it weights, if it has devices of its own."""
+
+    def __init__(
+        self, samplers: Team, learners: tuple[Team, Address] | None = None, in_flight: bool = False
+    ) -> None:
+        self._team, self._learners, self._in_flight = samplers, learners, in_flight
+        self._queue, self._turn = Lock(), Lock()
+        self._linked: list[int] = []
+        self._links = 0
+
+    def publish(self) -> None:
+        """Waits for the replies under way, unless they take new weights in flight."""
+        with self._alone():
+            self._send(list(self._team.members))
+
+    def generate(self, requests: Sequence[Request], later: Later | None = None) -> Samples:
+        team, work = self._team, _Work(len(self._team.members))
+        work.add(requests)
+        with self._alone():
+            if team.role == TRAIN:
+                team.all("wake")
+            calls: dict[int, tuple[Any, float]] = {}
+            while work.open or (later and later.pending):
+                work.add(later.take(wait=False) if later else ())
+                sent = team.submit("sample", work.next_calls(skipped=calls))
+                calls |= {x: (call, time.monotonic() + CALL_SECONDS) for x, call in sent.items()}
+                if (member := _first_done(calls)) is not None:
+                    try:
+                        (finished,) = team.results({member: calls.pop(member)[0]})
+                    except Died:
+                        if team.role == TRAIN:
+                            raise
+                        self._send([])
+                        work.redo(member)
+                    else:
+                        yield from work.finish(finished)
+                if self._in_flight:
+                    self._turn.release()
+                    self._take_turn()
+            resting = team.submit("rest", dict.fromkeys(team.members, ()))
+            if team.role == TRAIN:
+                team.results(resting)
+            team.succeeded()
+
+    def _send(self, members: list[int]) -> None:
+        """To those samplers, and to any that has to be replaced."""
+        for _ in range(1 + REPLACEMENTS):
+            if replaced := self._team.revive():
+                members, self._linked = sorted({*members, *replaced}), []
+            if not (members and self._learners):
+                return
+            with suppress(Died):
+                if self._broadcast(*self._learners, members):
+                    return
+            self._linked = []
+        raise RunError("cannot send weights to the generation workers. Check the network between the nodes.")
+
+    def _broadcast(self, learners: Team, address: Address, members: list[int]) -> bool:
+        with learners.order:
+            learners.all("ping")  # samplers wait only so long, so let any other call end first
+            if members != self._linked:
+                self._links += 1
+                name, size = f"weights-{self._links}", 1 + len(members)
+                joining = self._team.submit(
+                    "link", {x: (address, name, at, size) for at, x in enumerate(members, 1)}
+                )
+                if not all(
+                    learners.results(learners.submit("link", {0: (address, name, 0, size)}))
+                    + self._team.results(joining)
+                ):
+                    return False
+                self._linked = members
+            receiving = self._team.submit("receive", dict.fromkeys(members, ()))
+            return all(learners.all("send")[:1] + self._team.results(receiving))
+
+    @contextmanager
+    def _alone(self) -> Iterator[None]:
+        self._take_turn()
+        try:
+            yield
+        finally:
+            self._turn.release()
+
+    def _take_turn(self) -> None:
+        """With two locks, a thread that was waiting goes before one that has just let go."""
+        with self._queue:
+            self._turn.acquire()
+
+
+class _Work:
+    """The replies that have been asked for and have not come."""
+
+    def __init__(self, members: int) -> None:
+        self.open: dict[int, tuple[int, int, Request]] = {}  # by their own numbers: member, request's number
+        self._unsent: list[list[int]] = [[] for _ in range(members)]
+        self._homes: dict[int, int] = {}
+        self._pasts: WeakSet[_Past] = WeakSet()
+        self._requests = self._replies = 0
+
+    def add(self, requests: Sequence[Request]) -> None:
+        for request in requests:
+            member = self._homes.setdefault(request.group, len(self._homes) % len(self._unsent))
+            past: Any = request.past and request.past.number  # type: ignore[attr-defined]
+            for index in range(request.first, request.first + request.samples):
+                self.open[self._replies] = (
+                    member,
+                    self._requests,
+                    replace(request, samples=1, first=index, past=past),
+                )
+                self._unsent[member].append(self._replies)
+                self._replies += 1
+            self._requests += 1
+
+    def next_calls(self, skipped: dict[int, Any]) -> dict[int, Sequence[Any]]:
+        calls: dict[int, Sequence[Any]] = {}
+        for member in {member for member, _, _ in self.open.values()} - skipped.keys():
+            unsent, self._unsent[member] = self._unsent[member], []
+            calls[member] = [(x, self.open[x][2]) for x in unsent], [past.number for past in self._pasts]
+        return calls
+
+    def redo(self, member: int) -> None:
+        self._unsent[member] = [number for number, (own, _, _) in self.open.items() if own == member]
+
+    def finish(self, finished: list[Any]) -> Samples:
+        for number, index, sample in finished:
+            if sample.past is not None:
+                self._pasts.add(past := _Past(sample.past))
+                sample = replace(sample, past=past)
+            yield self.open.pop(number)[1], index, sample
+
+
+def _first_done(calls: dict[int, tuple[Any, float]]) -> int | None:
+    if not calls:
+        time.sleep(POLL_SECONDS)
+        return None
+    ready, _ = ray.wait([call for call, _ in calls.values()], timeout=POLL_SECONDS)
+    if not ready and min(due for _, due in calls.values()) < time.monotonic():
+        raise RunError(f"a generation worker has not answered for {CALL_SECONDS} seconds.")
+    return next((member for member, (call, _) in calls.items() if call in ready), None)

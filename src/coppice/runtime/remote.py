@@ -1,0 +1,163 @@
+"""The models on a cluster's workers, behind the interfaces that they have in one process."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from coppice.checkpoints.format import Checkpoint
+from coppice.config import Config
+from coppice.config.placement import GENERATION, TRAIN
+from coppice.models.distribution import Reading
+from coppice.models.tree import share_out
+from coppice.objectives.lessons import Lesson
+from coppice.runtime.cluster import Cluster
+from coppice.runtime.local import distribution_of
+from coppice.runtime.memory import plan_memory
+from coppice.runtime.pool import Pool
+from coppice.runtime.specs import Models
+from coppice.runtime.team import Died, Team
+from coppice.train.learner import Learning, Learnt, Progress, paths_of
+from coppice.types import Targets
+
+
+class RemoteLearner(Learning):
+    """Each run of `replicas` ranks gets a share of the sequences, and its first answers for it."""
+
+    def __init__(self, team: Team, name: str, vocabulary: int, replicas: int, together: int) -> None:
+        self.vocabulary = vocabulary
+        self._team, self._name, self._replicas, self._together = team, name, replicas, together
+
+    def read(self, sequences: Sequence[Targets], reading: Reading | None, done: Progress) -> list[Tensor]:
+        found: dict[int, Tensor] = {}
+        for share, reads in self._shared("read", sequences, sequences, done, reading):
+            found.update(zip(share, reads, strict=True))
+        return [found[index] for index in range(len(sequences))]
+
+    def learn(self, items: Sequence[Any], lesson: Lesson, seed: int, keep: bool, done: Progress) -> Learnt:
+        parts = self._shared("learn", items, [item.targets for item in items], done, lesson, seed, keep)
+        return Learnt(
+            sum(part.loss for _, part in parts),
+            [sums for _, part in parts for sums in part.sums],
+            {share[at]: read for share, part in parts for at, read in part.reads.items()},
+        )
+
+    def _shared(
+        self, method: str, items: Sequence[Any], sequences: Sequence[Targets], done: Progress, *rest: Any
+    ) -> list[tuple[list[int], Any]]:
+        team, replicas = self._team, self._replicas
+        shares = share_out(paths_of(sequences), len(team.members) // replicas, self._together)
+        calls = team.submit(
+            method,
+            {
+                rank: (self._name, [items[at] for at in shares[rank // replicas]], *rest)
+                for rank in team.members
+            },
+        )
+        results = team.results(
+            calls, lambda rank: done(0 if rank % replicas else len(shares[rank // replicas]))
+        )
+        return list(zip(shares, results[::replicas], strict=True))
+
+
+class RemoteOptimizer:
+    def __init__(self, team: Team, name: str) -> None:
+        self._call = partial(team.all, "optimize", name)
+        self.lr: float = self._call("")[0][1]
+
+    def step(self) -> float:
+        return self._call("step")[0][0]
+
+    def tick(self) -> None:
+        self.lr = self._call("tick")[0][1]
+
+
+class RemoteSampler:
+    def __init__(self, cluster: Cluster, config: Config, models: Models) -> None:
+        roles, host_of = dict.fromkeys(seat.role for seat in cluster.seats), cluster.placement.host_of
+        self._teams = teams = {role: Team(cluster, role, config, models) for role in roles}
+        loading = {role: team.load() for role, team in teams.items() if role != TRAIN}
+        loading |= self._load_learners()
+        self._loaded = {role: teams[role].results(calls)[0] for role, calls in loading.items()}
+        self.notes: list[str] = self._loaded[host_of(TRAIN)][0]
+        self.generator = Pool(teams[host_of(GENERATION)])
+        self.scorers = {
+            name: partial(_score, teams[host_of(f"env.{name}")], name) for name in config.reward_models
+        }
+
+    def _load_learners(self) -> dict[str, dict[int, Any]]:
+        return {}
+
+
+class RemoteRuntime(RemoteSampler):
+    device = torch.device("cpu")
+
+    def __init__(
+        self, cluster: Cluster, config: Config, models: Models, horizon: int, resumed: Checkpoint | None
+    ) -> None:
+        self._config, self._training, self._version = config, (horizon, resumed), -1
+        super().__init__(cluster, config, models)
+        self._team = team = self._teams[TRAIN]
+        self.distribution, self.apart = distribution_of(config), GENERATION in self._teams
+        self.state_bytes = plan_memory(config, models, self.device, True).state_bytes
+        if self.apart:
+            in_flight = config.asynchrony.in_flight_weight_updates
+            self.generator = Pool(self._teams[GENERATION], (team, self._address), in_flight)
+        self.policy, self.optimizer = self._learner("policy", "policy"), RemoteOptimizer(team, "policy")
+        self.critic = (
+            (self._learner("value", "value"), RemoteOptimizer(team, "value")) if config.value else None
+        )
+        self.teacher = self._learner("teacher", "teacher") if config.teacher else None
+
+    def _load_learners(self) -> dict[str, dict[int, Any]]:
+        (team := self._teams[TRAIN]).started()
+        (self._address,) = team.results(team.submit("host_store", {0: (team.seats[0].ip,)}))
+        return {TRAIN: team.load(lambda rank: (self._address, rank, *self._training))}
+
+    def _learner(self, name: str, like: str) -> RemoteLearner:
+        tensor, context = (1, 1) if like == "teacher" else getattr(self._config, like).parallel_sizes
+        vocabulary = self._loaded[TRAIN][1][like]
+        return RemoteLearner(self._team, name, vocabulary, tensor * context, 1 + self._config.on_pairs)
+
+    @property
+    def lost(self) -> bool:
+        return self._team.failure is not None
+
+    @contextmanager
+    def reference(self, untrained: bool = False) -> Iterator[Learning]:
+        # Adapters are switched off call by call, so that no save or transfer between calls finds them off.
+        if held := not (self._config.policy.lora or self._config.uses_reference):
+            self._team.all("hold_reference", untrained)
+        yield self._learner("reference", "policy")
+        if held:
+            self._team.all("release_reference")
+
+    def publish(self, version: int) -> None:
+        if version != self._version:
+            self.generator.publish()
+            self._version = version
+
+    def probe(self) -> list[float]:
+        return self._team.all("runtime.probe")[0]
+
+    def save(self, folder: Path, with_optimizer: bool) -> None:
+        self._team.all("runtime.save", folder.resolve(), with_optimizer)
+
+
+def _score(team: Team, name: str, conversations: Sequence[Any]) -> list[float | str]:
+    size = -(-len(conversations) // len(team.members))
+    calls: dict[int, Any] = {x: (name, conversations[x * size : (x + 1) * size]) for x in team.members}
+    while True:
+        try:
+            scores = team.results(team.submit("score", calls))
+        except Died:
+            if team.role == TRAIN:
+                raise
+            team.revive()  # which gives up after a few times
+        else:
+            team.succeeded()
+            return [score for part in scores for score in part]

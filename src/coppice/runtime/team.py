@@ -1,0 +1,155 @@
+"""The workers that have one role, as the driver calls them."""
+
+import traceback
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from pathlib import Path
+from threading import RLock
+from typing import Any
+
+import ray
+import torch
+from ray.exceptions import RayError
+
+from coppice.config import Config
+from coppice.config.placement import TRAIN
+from coppice.errors import InputError, RunError
+from coppice.runtime import wire
+from coppice.runtime.cluster import Cluster
+from coppice.runtime.specs import Models
+
+STARTING_SECONDS, CALL_SECONDS = 600, 4 * 3600
+# When a rank fails, the others fail because of it. This long is allowed for the cause to arrive.
+ECHO_SECONDS = 2
+# So many times in a row, workers are replaced and their work is redone.
+REPLACEMENTS = 3
+
+
+class Died(RunError):
+    """A worker's process has gone."""
+
+
+class _Actor:
+    """Ray sends this class to each worker, where the import of all else then counts against a deadline."""
+
+    def call(self, payload: bytes) -> bytes | str | Exception:
+        """The result, the text of a failure, or an error that is meant for the user."""
+        try:
+            from coppice.runtime.worker import Worker
+
+            if not hasattr(self, "worker"):
+                self.worker = Worker()
+            return self.worker.call(payload)
+        except (InputError, RunError) as error:
+            return error
+        except Exception as error:
+            return f"{error!r}\n{traceback.format_exc(-8)}"
+
+
+class Team:
+    def __init__(self, cluster: Cluster, role: str, config: Config, models: Models) -> None:
+        """Starts the processes, and does not wait for them."""
+        self.role, self.seats = role, [seat for seat in cluster.seats if seat.role == role]
+        self.order = RLock()  # whoever holds it sends calls, so that all ranks get them in one order
+        self.failure: Exception | None = None  # after which the ranks are out of step for good
+        self.members = range(len(self.seats))
+        self._cluster, self._loading = cluster, (config, models, cluster.placement, role)
+        self._actors: dict[int, Any] = {}
+        self._starting = {member: self._start(member) for member in self.members}
+        self._deaths = 0
+
+    def load(
+        self, training: Callable[[int], Any] = lambda _: None, members: Iterable[int] | None = None
+    ) -> dict[int, Any]:
+        members = self.members if members is None else members
+        self.started()
+        calls = {x: (*self._loading, self.seats[x].sharers, training(x)) for x in members}
+        return self.submit("load", calls)
+
+    def started(self) -> None:
+        starting, self._starting = self._starting, {}
+        self.results(starting, seconds=STARTING_SECONDS)
+
+    def submit(self, method: str, arguments: Mapping[int, Sequence[Any]]) -> dict[int, Any]:
+        payloads = {member: wire.dumps((method, own)) for member, own in arguments.items()}
+        with self.order:
+            if self.failure:
+                raise self.failure
+            return {member: self._actors[member].call.remote(each) for member, each in payloads.items()}
+
+    def all(self, method: str, *arguments: Any) -> list[Any]:
+        return self.results(self.submit(method, dict.fromkeys(self.members, arguments)))
+
+    def results(
+        self, calls: dict[int, Any], done: Callable[[int], object] = int, seconds: float = CALL_SECONDS
+    ) -> list[Any]:
+        """In the order of `calls`. `done` hears of each member that answers."""
+        found, waiting = {}, {call: member for member, call in calls.items()}
+        while waiting:
+            ready, _ = ray.wait(list(waiting), timeout=seconds)
+            try:
+                if not ready:
+                    raise RunError(
+                        f"{self._name(min(waiting.values()))} has not answered for {seconds} seconds."
+                    )
+                member = waiting.pop(ready[0])
+                found[member] = self.result(member, ready[0])
+            except (InputError, RunError) as error:
+                cause = self._cause(error, waiting)
+                self.failure = self.failure or (cause if self.role == TRAIN else None)
+                raise cause from None
+            done(member)
+        return [found[member] for member in calls]
+
+    def result(self, member: int, call: Any) -> Any:
+        try:
+            answer = ray.get(call)
+        except RayError as error:
+            reason = str(error).strip().splitlines()[-1]
+            remedy = " The same command continues from the last checkpoint." * (self.role == TRAIN)
+            raise Died(f"{self._name(member)} died.{remedy}\nRay says: {reason}") from None
+        if isinstance(answer, bytes):
+            return wire.loads(answer, torch.device("cpu"))
+        raise RunError(f"{self._name(member)} failed: {answer}") if isinstance(answer, str) else answer
+
+    def revive(self) -> list[int]:
+        """Put new workers in the place of dead ones, and return those members."""
+        dead = []
+        for member, call in self.submit("ping", dict.fromkeys(self.members, ())).items():
+            try:
+                self.results({member: call})
+            except Died as error:
+                dead.append(member)
+                if self._deaths == REPLACEMENTS:
+                    raise RunError(
+                        f"{error}\nWorkers have been replaced {REPLACEMENTS} times for this work."
+                    ) from None
+                self._cluster.console.warn(f"{self._name(member)} died. Another takes over its work.")
+                self._starting[member] = self._start(member)
+        self._deaths += bool(dead)
+        self.results(self.load(members=dead))
+        return dead
+
+    def succeeded(self) -> None:
+        self._deaths = 0
+
+    def _start(self, member: int) -> Any:
+        seat, mark = self.seats[member], self._cluster.mark if self.role == TRAIN else None
+        if member in self._actors:
+            ray.kill(self._actors[member])
+        named = type(f"coppice_{self.role.partition('.')[0]}", (_Actor,), {})  # as `ps` shows it
+        self._actors[member] = ray.remote(named).options(**seat.options).remote()
+        return self.submit("settle", {member: (seat.ip, seat.threads, Path.cwd(), mark)})[member]
+
+    def _cause(self, first: Exception, waiting: dict[Any, int]) -> Exception:
+        errors = [first]
+        for call in (
+            ray.wait(list(waiting), num_returns=len(waiting), timeout=ECHO_SECONDS)[0] if waiting else ()
+        ):
+            try:
+                self.result(waiting[call], call)
+            except (InputError, RunError) as error:
+                errors.append(error)
+        return next((error for error in errors if isinstance(error, Died)), first)
+
+    def _name(self, member: int) -> str:
+        return f"{self.role} worker {member} at {self.seats[member].ip}"

@@ -1,0 +1,173 @@
+"""One device's process. It does what it is told, and holds no part of an algorithm."""
+
+import os
+from collections.abc import Iterable, Sequence
+from contextlib import ExitStack, nullcontext
+from operator import attrgetter
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from coppice.checkpoints.format import Checkpoint
+from coppice.config import Config
+from coppice.config.placement import GENERATION, TRAIN, Placement
+from coppice.errors import InputError
+from coppice.generate.engine import Finished, Request
+from coppice.generate.sliced import SlicedSampling
+from coppice.models.language_model import LanguageModel
+from coppice.models.loading import pick_device, quieten
+from coppice.runtime import wire
+from coppice.runtime.allocator import reusing_memory
+from coppice.runtime.local import LocalRuntime, LocalSampler, load_scorer
+from coppice.runtime.memory import plan_memory
+from coppice.runtime.rank import PolicyCopy, ShardedRuntime
+from coppice.runtime.specs import Models
+from coppice.train import links
+from coppice.train.gathering import whole
+from coppice.train.learner import Learner, Learnt
+
+
+class Worker:
+    def __init__(self) -> None:
+        self.device = pick_device()
+        self._kept = ExitStack()
+        self._kept.enter_context(reusing_memory())
+        self._reference: Learner | None = None
+        self._held = ExitStack()
+        self._sampling: SlicedSampling | None = None
+        self._link: links.Broadcast | None = None
+        quieten()
+
+    def call(self, payload: bytes) -> bytes:
+        method, arguments = wire.loads(payload, self.device)
+        return wire.dumps(attrgetter(method)(self)(*arguments))
+
+    def ping(self) -> None:
+        pass
+
+    def settle(self, ip: str, threads: int, folder: Path, mark: Path | None) -> None:
+        """`folder` is the driver's, and `mark` a file that it has put in the checkpoint folder."""
+        torch.set_num_threads(threads)
+        links.use_interface(ip)
+        if folder.is_dir():
+            os.chdir(folder)
+        if mark and not mark.exists():
+            message = f"the node at {ip} does not see {mark.parent}. Name a folder that all nodes share."
+            raise InputError.at("checkpointing.checkpoint_dir", message)
+
+    def host_store(self, ip: str) -> links.Address:
+        self._store = links.host_store(ip)
+        return ip, self._store.port
+
+    def load(
+        self,
+        config: Config,
+        models: Models,
+        placement: Placement,
+        role: str,
+        sharers: int,
+        training: tuple[links.Address, int, int, Checkpoint | None] | None,
+    ) -> tuple[list[str], dict[str, int]]:
+        """Returns its notes and its models' vocabularies. `sharers` counts the workers on this host."""
+        memory = plan_memory(config, models, self.device, role == TRAIN, placement, sharers)
+        scoring = [name for name in config.reward_models if placement.host_of(f"env.{name}") == role]
+        self._recompute = config.asynchrony.recompute_kv_cache_after_weight_updates
+        if role not in (TRAIN, GENERATION):
+            self._scorers = {name: load_scorer(name, models, self.device, memory) for name in scoring}
+            return [], {}
+        if training is None:
+            copy = PolicyCopy if placement.count(TRAIN) else LocalSampler
+            self.sampler = copy(config, models, bool(placement.count(TRAIN)), None, scoring, memory)
+            self._scorers = self.sampler.scorers
+            return self.sampler.notes, {}
+        address, rank, horizon, resumed = training
+        ranks = placement.count(TRAIN)
+        sharded = ranks > 1 or any(x and x.cpu_offload for x in (config.policy, config.value))
+        if sharded:
+            links.join_ranks(address, rank, ranks, self.device)
+        kind = ShardedRuntime if sharded else LocalRuntime
+        self.sampler = self.runtime = runtime = kind(config, models, horizon, resumed, scoring, memory)
+        if sharded and not config.supervised and placement.host_of(GENERATION) == TRAIN:
+            self.sampler = PolicyCopy(config, models, True, None, (), memory)
+            self._sleep()
+        self._scorers = runtime.scorers
+        self._learners = {"policy": runtime.policy, "teacher": runtime.teacher}
+        self.optimizers = {"policy": runtime.optimizer}
+        if runtime.critic:
+            self._learners["value"], self.optimizers["value"] = runtime.critic
+        return runtime.notes, {name: each.vocabulary for name, each in self._learners.items() if each}
+
+    def score(self, name: str, conversations: Any) -> list[float | str]:
+        return self._scorers[name](conversations)
+
+    def read(self, name: str, *arguments: Any) -> list[Tensor]:
+        held = self._reference if name == "reference" else self._learners[name]
+        with nullcontext(held) if held else self.runtime.reference() as learner:
+            return learner.read(*arguments)
+
+    def learn(self, name: str, *arguments: Any) -> Learnt:
+        learner: Any = self._learners[name]
+        return learner.learn(*arguments)
+
+    def optimize(self, name: str, method: str) -> tuple[float | None, float]:
+        """The method's result, and the next rate."""
+        optimizer = self.optimizers[name]
+        return getattr(optimizer, method)() if method else None, optimizer.lr
+
+    def hold_reference(self, untrained: bool) -> None:
+        self._reference = self._held.enter_context(self.runtime.reference(untrained))
+
+    def release_reference(self) -> None:
+        self._reference = None
+        self._held.close()
+
+    def link(self, address: links.Address, name: str, member: int, members: int) -> bool:
+        """Whether all the members came."""
+        self._link = None
+        try:
+            self._link = links.Broadcast(address, name, member, members, self.device)
+        except RuntimeError:
+            return False
+        return True
+
+    def send(self) -> bool:
+        return links.send(_trained(self.runtime.model), self.device, self._link)
+
+    def receive(self) -> bool:
+        link: Any = self._link
+        with self._sampling.paused(self._recompute) if self._sampling else nullcontext():
+            try:
+                link.receive(_trained(self.sampler.model))
+            except RuntimeError:
+                return False
+        return True
+
+    @torch.no_grad()
+    def wake(self) -> None:
+        """A copy beside the shards has weights only while it samples."""
+        if self.sampler is not self.runtime:
+            shards = _trained(self.runtime.model)
+            for name, weight in sorted(_trained(self.sampler.model).items()):
+                weight.untyped_storage().resize_(weight.nbytes)
+                weight.copy_(whole(shards[name], self.device))
+
+    def _sleep(self) -> None:
+        for weight in _trained(self.sampler.model).values():
+            weight.untyped_storage().resize_(0)
+
+    def sample(self, requests: Sequence[tuple[int, Request]], wanted: Iterable[int]) -> list[Finished]:
+        self._sampling = self._sampling or SlicedSampling(self.sampler.generator)
+        return self._sampling.advance(requests, wanted)
+
+    def rest(self) -> None:
+        if self._sampling:
+            self._sampling.close()
+        self._sampling = None
+        if self.sampler is not getattr(self, "runtime", self.sampler):
+            self._sleep()
+
+
+def _trained(model: LanguageModel) -> dict[str, Tensor]:
+    return {name: each for name, each in model.module.named_parameters() if each.requires_grad}

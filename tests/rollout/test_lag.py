@@ -1,0 +1,170 @@
+"""Asynchronous training: in one process, and with a sampler on a device of its own."""
+
+import time
+from collections import Counter, defaultdict
+from pathlib import Path
+
+import pytest
+import yaml
+
+import coppice
+from coppice.algorithms import rl
+from coppice.rollout.collector import Collector
+from coppice.runtime import pool
+from tests.runs import hashed, questions, rollouts, signal_during, steps_in, write_rows
+from tests.runtime.helpers import layout, run, workers
+
+
+def lag(steps, algorithm="grpo"):
+    return f"{algorithm}.async_{algorithm}={{enabled: true, max_trajectory_age_steps: {steps}}}"
+
+
+def trained(result):
+    steps = defaultdict(list)
+    for line in rollouts(result)[::4]:
+        steps[line["step"]].append((line["dataset"], line["row"]))
+    return list(steps.values())
+
+
+def colour(response, answer):
+    return float(response[:1].isascii() == (answer == "0"))
+
+
+@pytest.fixture
+def true_ages(monkeypatch):
+    """For each trained group, the updates between its sampling and its training, counted from outside."""
+    updates, born, ages, play, apply = [], {}, [], Collector.play, rl.Update.apply
+
+    def playing(collector, prompts, samples, split, first_id, *rest):
+        born.update({first_id + at: len(updates) for at in range(len(prompts)) if split == "train"})
+        return play(collector, prompts, samples, split, first_id, *rest)
+
+    def applying(update, clock):
+        ages.extend(len(updates) - born[group] for group in update.batch.advantages)
+        metrics = apply(update, clock)
+        updates.append(1)
+        return metrics
+
+    monkeypatch.setattr(Collector, "play", playing)
+    monkeypatch.setattr(rl.Update, "apply", applying)
+    return ages
+
+
+@pytest.mark.parametrize(
+    ("algorithm", "steps", "where"),
+    [
+        ("grpo", 1, []),
+        ("grpo", 4, []),
+        ("ppo", 1, []),
+        ("grpo", 4, [*layout(2, samplers=1), "grpo.async_grpo.in_flight_weight_updates=true"]),
+    ],
+)
+def test_a_lagging_run_learns_and_no_sample_is_older_than_its_bound(
+    recipe, true_ages, algorithm, steps, where
+):
+    rows = {"data_path": write_rows("two.jsonl", questions(2) * 4)}
+    sizes = {"num_prompts_per_step": 4, "num_generations_per_prompt": 16, "max_num_epochs": 100}
+    sizes |= {"val_num_generations_per_prompt": 32, "val_period": 10}
+    sizes |= {"stop_at_validation_metric": "accuracy", "stop_at_validation_threshold": 0.8}
+    policy = {"generation": {"max_new_tokens": 1}, "optimizer": {"kwargs": {"lr": 0.002}}}
+    recipe(algorithm, policy=policy, data={"train": rows, "validation": rows}, **{algorithm: sizes})
+    result = run("lagging", lag(steps, algorithm), *where, reward=colour)
+    assert result.metrics[0]["validation/accuracy"] < 0.6 < 0.8 <= result.metrics[-1]["validation/accuracy"]
+    logged = max(step["train/max_trajectory_age"] for step in result.metrics[1:])
+    assert 0 < max(true_ages) <= steps
+    assert logged <= steps if where else logged == max(true_ages) == steps
+
+
+def test_g4_a_lag_keeps_the_epochs_the_prompts_and_the_saved_recipe(recipe):
+    recipe(data={"train": {"data_path": write_rows("ten.jsonl", questions(10))}})
+    sizes = "grpo={num_prompts_per_step: 4, max_num_epochs: 6, max_num_steps: 50}"
+    result = run("lagging", sizes, lag(3))
+    assert len(trained(result)) == 12
+    assert trained(result) == trained(run("plain", sizes))
+    saved = yaml.safe_load((result.model_path / "config.yaml").read_text())["grpo"]
+    assert (saved["max_num_steps"], saved["max_num_epochs"]) == (50, 6)
+
+
+def test_a_lag_of_0_is_the_synchronous_run(recipe):
+    recipe(loss_fn={"use_importance_sampling_correction": True})
+    assert rollouts(run("lagging", lag(0))) == rollouts(run("plain"))
+
+
+def slow_on_some(response, answer):
+    time.sleep(0.05 * (int(answer) % 3 == 0))
+    return hashed(response)
+
+
+@pytest.mark.parametrize("loaders", [1, 2])
+def test_c2_restarts_lose_and_repeat_no_prompt_of_any_dataloader(recipe, monkeypatch, loaders):
+    sets = [
+        {"data_path": write_rows(f"{x}.jsonl", questions(n, x)), "name": x} for x, n in (("a", 9), ("b", 7))
+    ]
+    mixed = {"train": [sets[0] | {"weight": 3}, sets[1]], "use_multiple_dataloader": True}
+    recipe(
+        data={"train": sets} if loaders == 1 else mixed, grpo={"num_prompts_per_step": 4, "max_num_steps": 8}
+    )
+    expected = trained(run("plain"))
+    signal_during(monkeypatch, rl.Update, "apply", [2, 5, 9])
+    for _ in range(3):
+        with pytest.raises(coppice.Interrupted):
+            run("lagging", lag(2), reward=slow_on_some)
+    found = trained(run("lagging", lag(2), reward=slow_on_some))
+    assert found == expected
+    if loaders == 1:
+        assert len({row for step in found[:4] for row in step}) == 16
+    else:
+        assert [Counter(name for name, _ in step) for step in found] == [{"a": 3, "b": 1}] * 8
+
+
+def test_dynamic_sampling_and_shaping_work_with_a_lag(recipe, true_ages):
+    shaping = {"enabled": True, "max_response_length": 6, "overlong_buffer_length": 2}
+    recipe(grpo={"use_dynamic_sampling": True, "reward_shaping": shaping, "max_num_epochs": 6})
+    steps = run(
+        "lagging", lag(2), reward=lambda response, answer: hashed(response) * (int(answer) % 2)
+    ).metrics[1:]
+    assert {step["train/num_valid_samples"] for step in steps} == {8}
+    assert max(step["train/dynamic_sampling_num_gen_batches"] for step in steps) > 1
+    assert min(step["train/filtered_reward"] for step in steps) < 0
+    assert max(true_ages) <= 2
+
+
+def test_a_slow_reward_is_scored_while_the_step_before_trains(recipe, monkeypatch):
+    apply, events = rl.Update.apply, []
+
+    def applying(update, clock):
+        Path("training").touch()
+        return apply(update, clock)
+
+    def waiting(response, answer):
+        while int(answer) > 1 and not Path("training").exists():
+            events.append(time.sleep(0.01))
+        return hashed(response)
+
+    monkeypatch.setattr(rl.Update, "apply", applying)
+    recipe(data={"shuffle": False, "validation": None}, grpo={"max_num_steps": 2})
+    steps = run("lagging", lag(1), reward=waiting).metrics
+    assert events
+    assert [step["train/num_unscored"] for step in steps] == [0, 0]
+
+
+def test_g3_a_failure_in_the_background_ends_the_run_with_its_error(recipe, monkeypatch):
+    add, calls, failed = pool._Work.__init__, iter(range(100)), []
+
+    def failing(work, members):
+        if next(calls) >= 2:
+            failed.append(time.monotonic())
+            raise ValueError(f"failure {len(failed)}")
+        add(work, members)
+
+    monkeypatch.setattr(pool._Work, "__init__", failing)
+    recipe(data={"validation": None})
+    with pytest.raises(ValueError, match="failure 1"):
+        run("lagging", lag(2), *layout(2, samplers=1))
+    assert time.monotonic() - failed[0] < 15
+    assert (steps_in("lagging"), workers()) == ([2], [])
+
+
+def test_a_lag_needs_the_importance_correction(recipe):
+    with pytest.raises(coppice.InputError, match="use_importance_sampling_correction: is false"):
+        coppice.run(recipe(loss_fn={"use_importance_sampling_correction": False}), overrides=[lag(1)])

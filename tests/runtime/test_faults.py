@@ -1,0 +1,188 @@
+"""Workers that die, and clusters that are too small."""
+
+import os
+import secrets
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import psutil
+import pytest
+import ray
+
+import coppice
+from coppice.algorithms import rl
+from coppice.runtime import cluster, pool
+from tests.runs import lines, steps_in
+from tests.runtime.helpers import STEADY, assert_alike, layout, run, workers
+from tests.tiny import save_tiny_model
+
+HOSTS = ("10.77.0.1", "10.77.0.2")
+
+
+@pytest.fixture
+def scorer(workdir):
+    from transformers import AutoModelForSequenceClassification
+
+    folder = save_tiny_model(workdir / "scorer", "qwen3")
+    AutoModelForSequenceClassification.from_pretrained(folder, num_labels=1).save_pretrained(folder)
+    return {"model_name": str(folder), "resources": {"gpus_per_node": 1}}
+
+
+def before_call(monkeypatch, owner, method, call, action):
+    original, count = getattr(owner, method), iter(range(1, 10_000))
+
+    def acting(*arguments, **keywords):
+        if next(count) == call:
+            action()
+        return original(*arguments, **keywords)
+
+    monkeypatch.setattr(owner, method, acting)
+
+
+def test_a_dead_sampler_or_scorer_is_replaced_and_a_dead_learner_ends_the_run(
+    recipe, scorer, monkeypatch, capsys
+):
+    data, killed = {"default": {"env_name": "reward_model"}, "validation": None}, []
+    saving = {"save_period": 2}
+    recipe(
+        policy=STEADY,
+        grpo={"max_num_steps": 4},
+        data=data,
+        env={"reward_model": scorer},
+        checkpointing=saving,
+    )
+
+    def kill(*roles):
+        for role in roles:
+            workers(role)[-1].kill()
+        killed.append(time.monotonic())
+
+    with monkeypatch.context() as patch:
+        before_call(patch, pool._Work, "next_calls", 1, lambda: kill("generation", "env"))
+        before_call(patch, rl.Update, "apply", 4, lambda: kill("train"))
+        with pytest.raises(coppice.RunError, match=r"train worker \d at 127.0.0.1 died"):
+            run("cluster", *layout(4, samplers=1))
+    assert time.monotonic() - killed[-1] < 15
+    said = capsys.readouterr().err
+    assert "generation worker 0 at 127.0.0.1 died. Another" in said
+    assert "env.reward_model worker 0 at 127.0.0.1 died. Another" in said
+    assert (steps_in("cluster"), workers()) == ([2], [])
+    assert_alike(run("cluster", *layout(4, samplers=1)), run("alone"))
+
+
+def test_every_recipe_error_comes_before_ray_starts(recipe, monkeypatch):
+    monkeypatch.setattr(ray, "init", lambda *_, **__: pytest.fail("Ray started"))
+    recipe()
+    for overrides, message in [
+        ([*layout(2), "grpo.num_prompts_per_step=8"], "7 usable rows"),
+        (layout(3, tensor=3), "does not divide the model's num_attention_heads, 4"),
+        (["cluster={num_nodes: 1000, gpus_per_node: 8}"], "8000 CPU workers .* Lower cluster.num_nodes"),
+    ]:
+        with pytest.raises(coppice.InputError, match=message):
+            run("none", *overrides)
+    monkeypatch.setattr("torch.cuda.device_count", lambda: 2)
+    with pytest.raises(coppice.InputError, match="asks for 4 GPUs on 1 nodes, but this host has 2"):
+        run("none", *layout(4))
+    monkeypatch.setattr("coppice.runtime.choice.find_spec", lambda _: None)
+    with pytest.raises(coppice.InputError, match=r"needs Ray. Install it with pip install '.\[ray\]'"):
+        run("none", *layout(2))
+
+
+def test_l1_a_request_that_the_cluster_cannot_meet_fails_in_seconds(recipe, monkeypatch):
+    recipe()
+    monkeypatch.setattr(cluster, "RESERVING_SECONDS", 1)
+    with cluster._environment(cluster._ALWAYS | cluster._PRIVATE):
+        cluster._start_private(cpus=3, gpus=4)
+        try:
+            start = time.monotonic()
+            for asked in ("gpus_per_node=4", "gpus_per_node=8", "num_nodes=2"):
+                with pytest.raises(
+                    coppice.InputError, match=r"have 4 GPUs, and 3 CPUs. Lower cluster.num_nodes"
+                ):
+                    run("none", f"cluster.{asked}")
+            assert ray.util.placement_group([{"GPU": 3}]).wait(30)
+            with pytest.raises(coppice.InputError, match="other jobs leave"):
+                run("none", *layout(2))
+            assert time.monotonic() - start < 20
+        finally:
+            ray.shutdown()
+
+
+@pytest.fixture
+def two_nodes(monkeypatch):
+    """The names of two network namespaces, with a Ray node in each."""
+    names = [f"coppice-{os.getpid()}-{side}" for side in "ab"]
+    if subprocess.run(f"ip netns add {names[0]}", shell=True, capture_output=True).returncode:
+        pytest.skip("needs `ip netns`, and the right to use it")
+    monkeypatch.setenv("RAY_AUTH_MODE", "token")
+    monkeypatch.setenv("RAY_AUTH_TOKEN", secrets.token_hex(32))
+
+    def call(*command):
+        subprocess.run(command, check=True, timeout=120)
+
+    try:
+        call("ip", "netns", "add", names[1])
+        call(*f"ip -n {names[0]} link add name wire type veth peer name wire netns {names[1]}".split())
+        for name, host in zip(names, HOSTS, strict=True):
+            for change in (f"addr add {host}/24 dev wire", "link set wire up", "link set lo up"):
+                call("ip", "-n", name, *change.split())
+            own = "--head --include-dashboard=false" if host == HOSTS[0] else f"--address={HOSTS[0]}:6379"
+            start = f"start {own} --node-ip-address={host} --num-cpus=2 --disable-usage-stats"
+            ray_command = [
+                Path(sys.executable).with_name("ray"),
+                *start.split(),
+                "--object-store-memory=200000000",
+            ]
+            call("ip", "netns", "exec", name, *ray_command)
+        yield names
+    finally:
+        for name in names:
+            for process in processes_in(name):
+                subprocess.run(["kill", "-9", str(process.pid)], capture_output=True)
+            subprocess.run(["ip", "netns", "delete", name])
+
+
+def processes_in(namespace):
+    pids = subprocess.run(["ip", "netns", "pids", namespace], capture_output=True).stdout.split()
+    return [process for process in psutil.process_iter() if str(process.pid).encode() in pids]
+
+
+def test_two_real_nodes_train_as_planned_and_outlive_a_sampler(recipe, scorer, two_nodes):
+    sets = [{"data_path": "train.jsonl"}, {"data_path": "held.jsonl", "env_name": "reward_model"}]
+    data, env = {"train": sets, "validation": None, "shuffle": False}, {"reward_model": scorer}
+    recipe(policy=STEADY, grpo={"max_num_steps": 5}, data=data, env=env)
+    expected = run("alone")
+    plans = {
+        # Weights and FSDP2's gathers cross the wire in the first, and scores in the second.
+        "whole": (
+            [
+                "policy.generation.colocated={enabled: false, resources: {num_nodes: 1, gpus_per_node: 2}}",
+                "env.reward_model.resources=null",
+            ],
+            [["generation", "generation"], ["train", "train"]],
+        ),
+        "scoring": ([layout(2, samplers=1)[-1]], [["env"], ["generation", "train"]]),
+    }
+    for name, (overrides, planned) in plans.items():
+        command = ["ip", "netns", "exec", two_nodes[0], sys.executable, "-m", "coppice", "run", "recipe.yaml"]
+        command += ["cluster={num_nodes: 2, gpus_per_node: 2}", f"checkpointing.checkpoint_dir={name}"]
+        command += [f"logger.log_dir={name}-logs", *overrides]
+        env, said = os.environ | {"RAY_ADDRESS": f"{HOSTS[0]}:6379"}, ""
+        with subprocess.Popen(command, env=env, stderr=subprocess.PIPE, text=True) as driver:
+            while "step 1/5" not in said and (line := driver.stderr.readline()):
+                said += line
+            psutil.Process(driver.pid).suspend()
+            nodes = [processes_in(each) for each in two_nodes]
+            roles = [[x for x in ("env", "generation", "train") for _ in workers(x, node)] for node in nodes]
+            for victim in workers("generation", nodes[0] + nodes[1])[:1]:
+                victim.kill()
+            psutil.Process(driver.pid).resume()
+            said += driver.communicate(timeout=200)[1]
+        assert (driver.returncode, sorted(roles)) == (0, planned), said
+        assert "Another takes over" in said
+        logs = Path(f"{name}-logs/exp_001")
+        assert_alike(
+            type(expected)(lines(logs / "metrics.jsonl"), logs, Path(name, "step_5"), True), expected
+        )
