@@ -1,6 +1,7 @@
 """The failures that reach users as a message rather than a traceback."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Self
 
@@ -29,6 +30,15 @@ class InputError(Exception):
 
     def __str__(self) -> str:
         return "\n".join(map(str, self.problems))
+
+
+@contextmanager
+def noting(problems: list[Problem]) -> Iterator[None]:
+    """Add an `InputError`'s problems to the list, and go on."""
+    try:
+        yield
+    except InputError as error:
+        problems += error.problems
 
 
 class RunError(Exception):

@@ -74,11 +74,12 @@ def test_c1_stopped_after_each_step_in_turn_a_run_ends_with_the_same_bits(
 def test_ctrl_c_drops_a_step_that_has_changed_no_weight(mixed, monkeypatch, tiny_folder, family):
     mixed("custom")
     expected = finished(run(*ELSEWHERE, model=tiny_folder(family)))
+    handler = signal.getsignal(signal.SIGINT)
     signal_during(monkeypatch, rl.Update, "apply", [4], signal.SIGINT)
     with pytest.raises(coppice.Interrupted, match=r"Ctrl-C.*step_3"):
         run(model=tiny_folder(family))
     assert finished(run(model=tiny_folder(family))) == expected
-    assert signal.getsignal(signal.SIGINT) is signal.default_int_handler
+    assert signal.getsignal(signal.SIGINT) is handler
 
 
 def test_an_error_saves_the_step_before_it(mixed, monkeypatch):

@@ -218,7 +218,10 @@ def test_the_metrics_that_a_recipe_may_name_are_those_that_a_run_logs(
     recipe, tiny_model, algorithm, own, loss
 ):
     sections = {algorithm: own | {"max_num_steps": 1, "val_num_generations_per_prompt": 2}, "loss_fn": loss}
-    sections |= {"teacher": {"model_name": str(tiny_model)}} if algorithm == "distillation" else {}
+    if algorithm == "distillation":
+        sections["teacher"] = {"model_name": str(tiny_model)}
+    else:
+        sections[algorithm][f"async_{algorithm}"] = {"enabled": True}
     logged = coppice.run(recipe(algorithm, **sections), reward=hashed).metrics[-1]
     found = {re.sub("-(train|held)/", "-*/", name) for name in logged if "/rewards/" not in name} - {"step"}
     assert found == {

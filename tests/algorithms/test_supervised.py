@@ -198,7 +198,7 @@ def test_a10_the_reference_scores_each_pair_once_and_does_not_stay_loaded(
     gc.collect()
     result = run()
     assert set(alive) == {others + 1}
-    assert len(scored) == 2 * (13 + 5 + 5)  # the held-out pairs are also scored by the trained policy
+    assert len(scored) == 2 * (13 + 5)
     policy, start = load_stock(result.model_path), load_stock(tiny_model)
     gains = [
         (reply_logprobs(policy, sides(x)[0]) - reply_logprobs(start, sides(x)[0])).sum()

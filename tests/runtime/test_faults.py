@@ -2,9 +2,11 @@
 
 import os
 import secrets
+import socket
 import subprocess
 import sys
 import time
+from functools import partial
 from pathlib import Path
 
 import psutil
@@ -59,9 +61,16 @@ def test_a_dead_sampler_or_scorer_is_replaced_and_a_dead_learner_ends_the_run(
             workers(role)[-1].kill()
         killed.append(time.monotonic())
 
+    def stall(*_, **__):
+        """As if the replies were endless."""
+        if len(killed) == 1:
+            kill("train")
+        assert time.monotonic() - killed[-1] < 15
+        return {}
+
     with monkeypatch.context() as patch:
         before_call(patch, pool._Work, "next_calls", 1, lambda: kill("generation", "env"))
-        before_call(patch, rl.Update, "apply", 4, lambda: kill("train"))
+        before_call(patch, rl.Update, "apply", 3, lambda: patch.setattr(pool._Work, "next_calls", stall))
         with pytest.raises(coppice.RunError, match=r"train worker \d at 127.0.0.1 died"):
             run("cluster", *layout(4, samplers=1))
     assert time.monotonic() - killed[-1] < 15
@@ -70,6 +79,22 @@ def test_a_dead_sampler_or_scorer_is_replaced_and_a_dead_learner_ends_the_run(
     assert "env.reward_model worker 0 at 127.0.0.1 died. Another" in said
     assert (steps_in("cluster"), workers()) == ([2], [])
     assert_alike(run("cluster", *layout(4, samplers=1)), run("alone"))
+
+
+def test_replies_of_a_sampler_that_is_replaced_between_two_calls_are_redone(recipe, monkeypatch):
+    recipe(policy=STEADY, grpo={"max_num_steps": 1}, data={"validation": None})
+    answer, replaced = pool.Pool._answer, []
+
+    def losing(samplers, member, call):
+        if replaced:
+            return answer(samplers, member, call)
+        answer(samplers, member, call)
+        replaced.append(workers("generation")[0].kill())
+        samplers._send([member])  # as new weights in flight would
+        return []
+
+    monkeypatch.setattr(pool.Pool, "_answer", losing)
+    assert_alike(run("cluster", *layout(2, samplers=1)), run("alone"))
 
 
 def test_every_recipe_error_comes_before_ray_starts(recipe, monkeypatch):
@@ -82,6 +107,11 @@ def test_every_recipe_error_comes_before_ray_starts(recipe, monkeypatch):
     ]:
         with pytest.raises(coppice.InputError, match=message):
             run("none", *overrides)
+    with socket.socket() as unused, monkeypatch.context() as patch:
+        unused.bind(("127.0.0.1", 0))
+        patch.setenv("RAY_ADDRESS", f"127.0.0.1:{unused.getsockname()[1]}")
+        with pytest.raises(coppice.InputError, match=r"RAY_ADDRESS: cannot join .* refused"):
+            run("none")
     monkeypatch.setattr("torch.cuda.device_count", lambda: 2)
     with pytest.raises(coppice.InputError, match="asks for 4 GPUs on 1 nodes, but this host has 2"):
         run("none", *layout(4))
@@ -94,7 +124,8 @@ def test_l1_a_request_that_the_cluster_cannot_meet_fails_in_seconds(recipe, monk
     recipe()
     monkeypatch.setattr(cluster, "RESERVING_SECONDS", 1)
     with cluster._environment(cluster._ALWAYS | cluster._PRIVATE):
-        cluster._start_private(cpus=3, gpus=4)
+        monkeypatch.setattr(ray, "init", partial(ray.init, num_gpus=4))
+        cluster._start_private(cpus=3)
         try:
             start = time.monotonic()
             for asked in ("gpus_per_node=4", "gpus_per_node=8", "num_nodes=2"):

@@ -1,8 +1,11 @@
 """The same recipe on private Ray clusters of CPU workers, and in one process."""
 
 import ipaddress
+import os
 import runpy
+import signal
 import sys
+import threading
 from pathlib import Path
 
 import grpc
@@ -13,7 +16,7 @@ import ray
 import coppice
 from coppice.algorithms import rl
 from coppice.envs import Step
-from tests.runs import ROOT, hashed, lines, outcome, rollouts, signal_during, write_rows
+from tests.runs import ROOT, hashed, lines, outcome, rollouts, write_rows
 from tests.runtime.helpers import STEADY, assert_alike, layout, run, workers
 from tests.tiny import save_tiny_model
 
@@ -75,7 +78,15 @@ def test_g1_lora_resumes_to_the_same_bits_on_one_layout_and_nothing_listens_beyo
     assert all((getattr(each, "ipv4_mapped", None) or each).is_loopback for each in addresses), listening
     assert_alike(unbroken, run("alone", LORA, reward=looking))
     assert max(x["train/token_mult_prob_error"] for x in unbroken.metrics[1:]) < 1.001
-    signal_during(monkeypatch, rl.Update, "apply", [2])
+    apply, calls = rl.Update.apply, iter(range(1, 9))
+
+    def stopped_while_waiting_in_ray(update, clock):
+        if next(calls) == 2:
+            threading.Timer(0.2, os.kill, [os.getpid(), signal.SIGTERM]).start()
+            ray.wait([ray.remote(num_cpus=99)(lambda: None).remote()], timeout=60)
+        return apply(update, clock)
+
+    monkeypatch.setattr(rl.Update, "apply", stopped_while_waiting_in_ray)
     with pytest.raises(coppice.Interrupted, match="step_1"):
         run("stopped", LORA, *layout(2), reward=looking)
     resumed = run("stopped", LORA, *layout(2), reward=looking)

@@ -207,8 +207,8 @@ def test_resuming_at_any_step_gives_the_bits_of_an_unbroken_run(settings, tmp_pa
         parameters = weights()
         first, second = optimizer_of(parameters, settings, 5), optimizer_of(parameters, settings, 5, stop)
         train(first, parameters, range(stop))
-        first.save(tmp_path / "whole")
-        saved = sorted(load_file(tmp_path / "whole").items())
+        first.save(tmp_path / str(stop))
+        saved = sorted(load_file(tmp_path / str(stop) / "part-0.safetensors").items())
         for writer in range(2):  # as two ranks would have written it
             save_file(dict(saved[writer::2]), tmp_path / f"part-{writer}")
         second.load([tmp_path / "part-0", tmp_path / "part-1"])
@@ -218,7 +218,8 @@ def test_resuming_at_any_step_gives_the_bits_of_an_unbroken_run(settings, tmp_pa
 
 def test_the_state_of_another_model_is_refused(tmp_path):
     optimizer_of(weights(), policy(), 1).save(tmp_path / "state")
+    files = list((tmp_path / "state").iterdir())
     with pytest.raises(RunError, match="lacks p2"):
-        optimizer_of(weights() + weights(), policy(), 1).load([tmp_path / "state"])
+        optimizer_of(weights() + weights(), policy(), 1).load(files)
     with pytest.raises(RunError, match="does not fit"):
-        optimizer_of(weights()[::-1], policy(), 1).load([tmp_path / "state"])
+        optimizer_of(weights()[::-1], policy(), 1).load(files)

@@ -36,6 +36,7 @@ CASES = {
     "lora-data": ("llama", 1, 1, LORA, {"dtype": "bfloat16"}),
     "lora-both": ("qwen2", 2, 2, LORA, {}),
     "lora-embeddings": ("llama", 2, 1, {"lora_cfg": LORA["lora_cfg"] | {"train_embeddings": True}}, {}),
+    "dropout": ("llama", 2, 1, {"lora_cfg": LORA["lora_cfg"] | {"dropout": 0.001}}, {}),
     "stored-in-bfloat16": ("gemma3_text", 2, 1, {}, {"dtype": "bfloat16"}),
     "deep-bfloat16": ("llama", 1, 1, {}, {"dtype": "bfloat16", **DEEP}),
 }
@@ -71,7 +72,7 @@ def alone(folder, name):
     return loaded(json.loads((folder / "cases.json").read_text())[name])
 
 
-@pytest.mark.parametrize("name", CASES)
+@pytest.mark.parametrize("name", sorted(CASES.keys() - {"dropout"}))
 def test_gradients_norms_and_what_is_saved_equal_those_of_one_process(folder, name):
     (policy, model), theirs = alone(folder, name), found(folder, name)
     optimizer, norms = Optimizer(dict(model.module.named_parameters()), policy, 1), []
@@ -100,6 +101,13 @@ def test_a_rank_holds_its_share_of_the_parameters(folder, name):
 @pytest.mark.parametrize("name", ["data", "deep-bfloat16"])
 def test_no_rank_holds_the_whole_model_while_loading(folder, name):
     assert found(folder, name)["most_held"] < 0.5 * alone(folder, name)[1].module.num_parameters()
+
+
+def test_a_little_dropout_under_tensor_parallelism_changes_the_gradient_a_little(folder):
+    _, model = alone(folder, "dropout")
+    Learner(model, Distribution(), 4096, 4096).learn(sides(groups()), Weighted(1))
+    norm = torch.nn.utils.get_total_norm([x.grad for x in model.module.parameters() if x.requires_grad])
+    assert 1e-5 < abs(found(folder, "dropout")["norms"][0] / norm - 1) < 0.05
 
 
 def test_context_parallelism_halves_a_ranks_tokens_in_a_pass(folder):

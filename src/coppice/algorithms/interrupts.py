@@ -16,7 +16,7 @@ class Interrupts:
 
     def __init__(self) -> None:
         self.received: str | None = None
-        self.held = False
+        self.held = self.insisted = False
         self._previous: dict[int, Any] = {}
 
     def __enter__(self) -> Self:
@@ -41,6 +41,7 @@ class Interrupts:
     def _handle(self, number: int, _: object) -> None:
         if self.received:
             if number == signal.SIGINT:  # schedulers repeat SIGTERM without meaning anything by it
+                self.insisted = True
                 raise KeyboardInterrupt
             return
         self.received = _NAMES[signal.Signals(number).name]

@@ -152,8 +152,9 @@ class Journal:
             try:
                 loop()
                 self._interrupts.hold()
-            except Interrupted:
-                pass
+            except KeyboardInterrupt:  # out of a wait in Ray, an `Interrupted` comes as a plain one
+                if self._interrupts.insisted or not self._interrupts.received:
+                    raise
             except Exception:
                 if not self._interrupts.held and not trainable.lost:
                     self._interrupts.hold()

@@ -83,9 +83,8 @@ class Reinforcement(Loop):
         ).apply(clock)
 
     def _publish(self, clock: Stopwatch) -> None:
-        if self.runtime.apart:
-            with clock.time("prepare_for_generation/transfer_and_update_weights"):
-                self.runtime.publish(self.journal.step)
+        with clock.time("prepare_for_generation/transfer_and_update_weights"):
+            self.runtime.publish(self.journal.step)
         self.buffer.version, self.buffer.ages = self.journal.step, {}
 
     def _fill(self, step: int, clock: Stopwatch) -> tuple[list[Group], list[Group], Metrics]:

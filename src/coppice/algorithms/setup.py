@@ -1,7 +1,6 @@
 """All of a run that can be checked before any weights are loaded."""
 
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
@@ -11,7 +10,7 @@ from coppice.config.metrics import logged_name
 from coppice.data import Chat, Data, PromptStream, build_data
 from coppice.data.chat import STAND_IN, Unrenderable
 from coppice.envs import Environments
-from coppice.errors import InputError, Problem
+from coppice.errors import InputError, Problem, noting
 from coppice.models.loading import check_fit, read_model_config
 from coppice.runtime.specs import Models, ModelSpec, other_specs
 from coppice.types import Message
@@ -37,18 +36,18 @@ def prepare(recipe: Recipe, train: Any, validation: Any, rewards: Mapping[str, A
     config = recipe.config
     problems: list[Problem] = []
     environments, tools = Environments({}), {}
-    with _noting(problems):
+    with noting(problems):
         environments = Environments(config.env, rewards)
         tools = {name: environments.tools(name) for name in config.env}
-    with _noting(problems):
+    with noting(problems):
         model_config = read_model_config(config.policy)
         chat = Chat.load(config.policy.tokenizer, bool(config.supervised and config.data.add_bos))
-        with _noting(problems):
+        with noting(problems):
             check_fit(config.policy, model_config, chat.tokenizer)
         models = {"policy": ModelSpec(config.policy, model_config, chat)}
-        with _noting(problems):
+        with noting(problems):
             models |= other_specs(config, models["policy"], training)
-        with _noting(problems):
+        with noting(problems):
             environments.use_chat(chat)
         data = build_data(config, chat, train=train, validation=validation, training=training, tools=tools)
     if not problems:
@@ -69,14 +68,6 @@ def schedule(setup: Setup) -> tuple[PromptStream, int]:
         message = f"is not below the run's {steps} steps, so the policy would never be trained. Lower it."
         raise InputError.at("ppo.policy_training_start_step", message)
     return stream, steps
-
-
-@contextmanager
-def _noting(problems: list[Problem]) -> Iterator[None]:
-    try:
-        yield
-    except InputError as error:
-        problems += error.problems
 
 
 def _ungradable(config: Config, data: Data, environments: Environments) -> Iterator[Problem]:

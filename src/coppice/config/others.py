@@ -6,7 +6,7 @@ from contextlib import contextmanager
 
 from coppice.config.ignored import BACKEND_ONLY, expand, unselected_blocks
 from coppice.config.interpolation import resolve
-from coppice.config.policy import PolicyConfig
+from coppice.config.policy import DtensorConfig, MegatronConfig, PolicyConfig
 from coppice.config.refusals import DORMANT, refused
 from coppice.config.rules import policy_conflicts
 from coppice.config.schema import TEACHER_KEYS, Config
@@ -32,6 +32,8 @@ def other_model(
     keys = [key_of(("policy", *path)) for path, _ in leaves(block)]
     if name == "teacher":
         idle = [key for key in keys if not within(key, *(f"policy.{each}" for each in TEACHER_KEYS))]
+        plain = {"dtensor_cfg": DtensorConfig(), "megatron_cfg": MegatronConfig()}
+        typed = typed.model_copy(update={"policy": typed.policy.model_copy(update=plain)})
     else:
         problems += [*refused(tree, unselected_blocks(tree)), *policy_conflicts(typed.policy)]
         unused = [*expand(BACKEND_ONLY), *expand(DORMANT), *unselected_blocks(tree), "policy.generation"]

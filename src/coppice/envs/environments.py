@@ -1,8 +1,8 @@
 """A run's environments, working in the background while the generator does."""
 
 import asyncio
-from collections.abc import Iterator, Mapping
-from contextlib import ExitStack, contextmanager, suppress
+from collections.abc import Mapping
+from contextlib import ExitStack, suppress
 from types import MappingProxyType
 from typing import TYPE_CHECKING, Any, Self
 
@@ -16,7 +16,7 @@ from coppice.envs.rewards import Reward, load_rewards
 from coppice.envs.session import Caller, Running, Session, warn_unclosed
 from coppice.envs.threads import ThreadCaller
 from coppice.envs.tools import Toolbox
-from coppice.errors import InputError, Problem
+from coppice.errors import InputError, Problem, noting
 from coppice.types import Prompt
 
 if TYPE_CHECKING:  # workers import this package, and must start quickly
@@ -41,10 +41,10 @@ class Environments:
         self._exits = ExitStack()
         problems: list[Problem] = []
         for name, block in blocks.items():
-            with _noting(problems):
+            with noting(problems):
                 self._rewards[name] = load_rewards(f"env.{name}.reward", block, rewards.get(name))
             if block.interactive:
-                with _noting(problems):
+                with noting(problems):
                     self._hosts[name] = _load_host(f"env.{name}", block)
         if problems:
             raise InputError(problems)
@@ -124,11 +124,3 @@ def _load_host(key: str, block: EnvConfig) -> Host:
     if block.tools:
         return Toolbox(f"{key}.tools", block.tools)
     return CodeHost(key, block) if block.env_class == CODE else load_class(key, block)
-
-
-@contextmanager
-def _noting(problems: list[Problem]) -> Iterator[None]:
-    try:
-        yield
-    except InputError as error:
-        problems += error.problems

@@ -67,7 +67,11 @@ def plain_forward(layer: Any, inputs: Tensor) -> Tensor:
         return outputs
     drop = partial(nn.functional.dropout, p=adapter.dropout, training=torch.is_grad_enabled())
     change = (drop(inputs) if adapter.drops_inputs else inputs) @ adapter.down.T @ adapter.up.T
-    return outputs.add(change if adapter.drops_inputs else drop(change), alpha=adapter.scale)
+    if adapter.dropout and not adapter.drops_inputs:
+        change = change * drop(
+            torch.ones_like(change)
+        )  # dropout itself refuses a sum that is split over ranks
+    return outputs.add(change, alpha=adapter.scale)
 
 
 class _Adapted(torch.autograd.Function):

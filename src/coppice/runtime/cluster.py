@@ -3,6 +3,7 @@
 import logging
 import os
 import secrets
+import socket
 import sys
 import tempfile
 from collections import Counter
@@ -66,13 +67,16 @@ def open_cluster(config: Config, models: Models, training: bool, console: Consol
 
         if not running:
             exits.callback(ray.shutdown)
-            _start_private(max(placement.count(), torch.get_num_threads())) if private else _join(
-                str(address)
-            )
+            if private:
+                _start_private(max(placement.count(), torch.get_num_threads()))
+            else:
+                _join(str(address))
         seats = _reserve(placement, private, exits)
         mark = None
         if training and config.checkpointing.enabled:
             folder = Path(config.checkpointing.checkpoint_dir).expanduser().resolve()
+            for stale in folder.glob(".seen-*"):
+                stale.unlink()
             mark = Path(exits.enter_context(tempfile.NamedTemporaryFile(prefix=".seen-", dir=folder)).name)
         roles = ", ".join(f"{count} for {role}" for role, count in Counter(x.role for x in seats).items())
         where = "A private Ray cluster" if private else "The Ray cluster"
@@ -103,13 +107,16 @@ def _join(address: str) -> None:
     import ray
 
     try:
-        ray.init(address, logging_level=logging.ERROR)
-    except (ConnectionError, ValueError, ray.exceptions.RayError) as error:
-        message = f"cannot join the cluster at {address}: {str(error).splitlines()[0]}"
+        host, _, port = address.rpartition("://")[2].rpartition(":")
+        if port.isdigit():  # Ray would try for minutes, and may then blame the token
+            socket.create_connection((host.strip("[]"), int(port)), RESERVING_SECONDS).close()
+        ray.init(address, logging_level=logging.ERROR, log_to_driver=False)
+    except (OSError, ValueError, ray.exceptions.RayError) as error:
+        message = f"cannot join the cluster at {address}: {str(error).splitlines()[0].rstrip('.')}."
         raise InputError.at("RAY_ADDRESS", f"{message} Start it, or unset this.") from error
 
 
-def _start_private(cpus: int, gpus: int | None = None) -> None:
+def _start_private(cpus: int) -> None:
     import ray
     from ray._private import ray_constants
 
@@ -119,10 +126,10 @@ def _start_private(cpus: int, gpus: int | None = None) -> None:
         ray.init(
             "local",
             num_cpus=cpus,
-            num_gpus=gpus,
             object_store_memory=2**30,
             include_dashboard=False,
             logging_level=logging.ERROR,
+            log_to_driver=False,
             _node_ip_address="127.0.0.1",
         )
     finally:
@@ -148,7 +155,8 @@ def _reserve(placement: Placement, private: bool, exits: ExitStack) -> list[Seat
         raise InputError.at("cluster", f"{asked}, but Ray's nodes have {there}. Lower {_KEYS}, or add nodes.")
     bundles = [dict.fromkeys(units, float(size)) for size in sizes]
     group = ray.util.placement_group(bundles, "PACK" if private else "STRICT_SPREAD")
-    exits.callback(ray.util.remove_placement_group, group)  # which ends its workers
+    if not private:
+        exits.callback(ray.util.remove_placement_group, group)  # which ends its workers
     if not group.wait(RESERVING_SECONDS * (1 + 5 * private)):
         free = " and ".join(f"{ray.available_resources().get(unit, 0):g} {unit}s" for unit in units)
         raise InputError.at(

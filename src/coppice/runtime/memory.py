@@ -55,11 +55,11 @@ def plan_memory(
             copies = 1 if name == "teacher" else 4 + (name == "policy" and config.uses_reference)
             state += 4 * (weights + 4 * adapters if adapters else weights * copies) // ranks
     if ranks > 1 and not config.supervised and placement.host_of(GENERATION) == TRAIN:
-        state += itemsize * counts["policy"][0]
+        state += 4 * counts["policy"][0]  # in bfloat16 too, as sampling packs a second copy
     per_token = itemsize * _activations_per_token(
         model_config.get_text_config(), policy.activation_checkpointing
     )
-    per_token //= policy.parallel_sizes[1] if training else 1
+    per_token //= min(x.parallel_sizes[1] for x in (policy, config.value) if x) if training else 1
     if device.type == "cpu":
         total = psutil.virtual_memory().total // sharers
         cache, activations = (

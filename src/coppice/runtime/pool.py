@@ -16,7 +16,7 @@ from coppice.generate.engine import Later, Request, Samples
 from coppice.runtime.team import CALL_SECONDS, REPLACEMENTS, Died, Team
 from coppice.train.links import Address
 
-POLL_SECONDS = 0.02
+POLL_SECONDS, WATCH_SECONDS = 0.02, 1.0
 
 
 @dataclass(eq=False)
@@ -36,6 +36,8 @@ class Pool:
         self._queue, self._turn = Lock(), Lock()
         self._linked: list[int] = []
         self._links = 0
+        self._pings: dict[int, Any] = {}
+        self._next_watch = 0.0
 
     def publish(self) -> None:
         """Waits for the replies under way, unless they take new weights in flight."""
@@ -49,20 +51,18 @@ class Pool:
             if team.role == TRAIN:
                 team.all("wake")
             calls: dict[int, tuple[Any, float]] = {}
+            lives = list(team.lives)
             while work.open or (later and later.pending):
+                for replaced in (x for x in team.members if lives[x] != team.lives[x]):
+                    lives[replaced] = team.lives[replaced]
+                    calls.pop(replaced, None)
+                    work.redo(replaced)
                 work.add(later.take(wait=False) if later else ())
                 sent = team.submit("sample", work.next_calls(skipped=calls))
                 calls |= {x: (call, time.monotonic() + CALL_SECONDS) for x, call in sent.items()}
                 if (member := _first_done(calls)) is not None:
-                    try:
-                        (finished,) = team.results({member: calls.pop(member)[0]})
-                    except Died:
-                        if team.role == TRAIN:
-                            raise
-                        self._send([])
-                        work.redo(member)
-                    else:
-                        yield from work.finish(finished)
+                    yield from work.finish(self._answer(member, calls.pop(member)[0]))
+                self._watch_learners()
                 if self._in_flight:
                     self._turn.release()
                     self._take_turn()
@@ -71,16 +71,40 @@ class Pool:
                 team.results(resting)
             team.succeeded()
 
+    def _answer(self, member: int, call: Any) -> list[Any]:
+        try:
+            return self._team.results({member: call})[0]
+        except Died:
+            if self._team.role == TRAIN:
+                raise
+        self._send([])
+        return []
+
+    def _watch_learners(self) -> None:
+        """Sampling may take many minutes, in which nothing else would call them."""
+        learners, pings = self._learners[0] if self._learners else self._team, self._pings
+        if learners.role != TRAIN or time.monotonic() < self._next_watch:
+            return
+        ready, _ = ray.wait(list(pings.values()), num_returns=len(pings), timeout=0) if pings else ([], [])
+        learners.results({member: call for member, call in pings.items() if call in ready})
+        if len(ready) == len(pings):
+            self._pings = learners.submit("ping", dict.fromkeys(learners.members, ()))
+        self._next_watch = time.monotonic() + WATCH_SECONDS
+
     def _send(self, members: list[int]) -> None:
         """To those samplers, and to any that has to be replaced."""
         for _ in range(1 + REPLACEMENTS):
-            if replaced := self._team.revive():
+            lives = list(self._team.lives)
+            self._team.revive()
+            if replaced := [x for x in self._team.members if lives[x] != self._team.lives[x]]:
                 members, self._linked = sorted({*members, *replaced}), []
             if not (members and self._learners):
                 return
             with suppress(Died):
                 if self._broadcast(*self._learners, members):
                     return
+            if failure := self._learners[0].failure:
+                raise failure
             self._linked = []
         raise RunError("cannot send weights to the generation workers. Check the network between the nodes.")
 

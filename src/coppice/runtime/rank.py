@@ -21,7 +21,7 @@ from coppice.train.sharded import ShardedLearner, ShardedOptimizer
 
 
 class ShardedRuntime(LocalRuntime):
-    """One rank. The reference is laid out as the policy is, and a teacher by FSDP2 alone."""
+    """One rank. The reference is laid out as the policy is."""
 
     def __init__(self, *arguments: Any) -> None:
         self._layouts: dict[str, Layout] = {}
@@ -32,8 +32,7 @@ class ShardedRuntime(LocalRuntime):
     ) -> LanguageModel:
         settings = self._models[name].settings
         if name not in self._layouts:
-            sizes = (1, 1) if name == "teacher" else settings.parallel_sizes
-            self._layouts[name] = Layout(*sizes, settings.cpu_offload, self.device)
+            self._layouts[name] = Layout(*settings.parallel_sizes, settings.cpu_offload, self.device)
         layout = self._layouts[name]
         model = super()._load(name, training, resumed, layout.shard_layer)
         with speaking_for(name):

@@ -54,7 +54,7 @@ class RemoteLearner(Learning):
         calls = team.submit(
             method,
             {
-                rank: (self._name, [items[at] for at in shares[rank // replicas]], *rest)
+                rank: (self._name, rank // replicas, [items[at] for at in shares[rank // replicas]], *rest)
                 for rank in team.members
             },
         )
@@ -66,14 +66,17 @@ class RemoteLearner(Learning):
 
 class RemoteOptimizer:
     def __init__(self, team: Team, name: str) -> None:
-        self._call = partial(team.all, "optimize", name)
-        self.lr: float = self._call("")[0][1]
+        self._team, self._name = team, name
+
+    @property
+    def lr(self) -> float:
+        return self._team.all("rate", self._name)[0]
 
     def step(self) -> float:
-        return self._call("step")[0][0]
+        return self._team.all("step", self._name)[0]
 
     def tick(self) -> None:
-        self.lr = self._call("tick")[0][1]
+        self._team.all("tick", self._name)
 
 
 class RemoteSampler:
@@ -119,7 +122,7 @@ class RemoteRuntime(RemoteSampler):
         return {TRAIN: team.load(lambda rank: (self._address, rank, *self._training))}
 
     def _learner(self, name: str, like: str) -> RemoteLearner:
-        tensor, context = (1, 1) if like == "teacher" else getattr(self._config, like).parallel_sizes
+        tensor, context = getattr(self._config, like).parallel_sizes
         vocabulary = self._loaded[TRAIN][1][like]
         return RemoteLearner(self._team, name, vocabulary, tensor * context, 1 + self._config.on_pairs)
 

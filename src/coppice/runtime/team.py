@@ -2,6 +2,8 @@
 
 import traceback
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from pathlib import Path
 from threading import RLock
 from typing import Any
@@ -54,6 +56,8 @@ class Team:
         self.members = range(len(self.seats))
         self._cluster, self._loading = cluster, (config, models, cluster.placement, role)
         self._actors: dict[int, Any] = {}
+        self._sender = ThreadPoolExecutor(1)  # where Ctrl-C cannot part some ranks' calls from the others'
+        self.lives = [0] * len(self.seats)  # how many workers each member has had
         self._starting = {member: self._start(member) for member in self.members}
         self._deaths = 0
 
@@ -74,7 +78,9 @@ class Team:
         with self.order:
             if self.failure:
                 raise self.failure
-            return {member: self._actors[member].call.remote(each) for member, each in payloads.items()}
+            return self._sender.submit(
+                lambda: {member: self._actors[member].call.remote(each) for member, each in payloads.items()}
+            ).result()
 
     def all(self, method: str, *arguments: Any) -> list[Any]:
         return self.results(self.submit(method, dict.fromkeys(self.members, arguments)))
@@ -111,22 +117,27 @@ class Team:
             return wire.loads(answer, torch.device("cpu"))
         raise RunError(f"{self._name(member)} failed: {answer}") if isinstance(answer, str) else answer
 
-    def revive(self) -> list[int]:
-        """Put new workers in the place of dead ones, and return those members."""
-        dead = []
+    def revive(self) -> None:
+        """Put new workers in the place of dead ones."""
+        new: set[int] = set()
+        while dead := self._dead():
+            if self._deaths == REPLACEMENTS:
+                raise RunError(f"{next(iter(dead.values()))}\nThis work has had {REPLACEMENTS} new workers.")
+            self._deaths += 1
+            for member in dead:
+                self._cluster.console.warn(f"{self._name(member)} died. Another takes over its work.")
+                self._starting[member] = self._start(member)
+            new |= dead.keys()
+            with suppress(Died):
+                self.results(self.load(members=new))
+
+    def _dead(self) -> dict[int, Died]:
+        dead = {}
         for member, call in self.submit("ping", dict.fromkeys(self.members, ())).items():
             try:
                 self.results({member: call})
             except Died as error:
-                dead.append(member)
-                if self._deaths == REPLACEMENTS:
-                    raise RunError(
-                        f"{error}\nWorkers have been replaced {REPLACEMENTS} times for this work."
-                    ) from None
-                self._cluster.console.warn(f"{self._name(member)} died. Another takes over its work.")
-                self._starting[member] = self._start(member)
-        self._deaths += bool(dead)
-        self.results(self.load(members=dead))
+                dead[member] = error
         return dead
 
     def succeeded(self) -> None:
@@ -136,6 +147,7 @@ class Team:
         seat, mark = self.seats[member], self._cluster.mark if self.role == TRAIN else None
         if member in self._actors:
             ray.kill(self._actors[member])
+        self.lives[member] += 1
         named = type(f"coppice_{self.role.partition('.')[0]}", (_Actor,), {})  # as `ps` shows it
         self._actors[member] = ray.remote(named).options(**seat.options).remote()
         return self.submit("settle", {member: (seat.ip, seat.threads, Path.cwd(), mark)})[member]

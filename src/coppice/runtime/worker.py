@@ -18,6 +18,7 @@ from coppice.generate.engine import Finished, Request
 from coppice.generate.sliced import SlicedSampling
 from coppice.models.language_model import LanguageModel
 from coppice.models.loading import pick_device, quieten
+from coppice.objectives.lessons import Lesson
 from coppice.runtime import wire
 from coppice.runtime.allocator import reusing_memory
 from coppice.runtime.local import LocalRuntime, LocalSampler, load_scorer
@@ -94,27 +95,31 @@ class Worker:
             self._sleep()
         self._scorers = runtime.scorers
         self._learners = {"policy": runtime.policy, "teacher": runtime.teacher}
-        self.optimizers = {"policy": runtime.optimizer}
+        self._optimizers = {"policy": runtime.optimizer}
         if runtime.critic:
-            self._learners["value"], self.optimizers["value"] = runtime.critic
+            self._learners["value"], self._optimizers["value"] = runtime.critic
         return runtime.notes, {name: each.vocabulary for name, each in self._learners.items() if each}
 
     def score(self, name: str, conversations: Any) -> list[float | str]:
         return self._scorers[name](conversations)
 
-    def read(self, name: str, *arguments: Any) -> list[Tensor]:
+    def read(self, name: str, share: int, *arguments: Any) -> list[Tensor]:
         held = self._reference if name == "reference" else self._learners[name]
         with nullcontext(held) if held else self.runtime.reference() as learner:
             return learner.read(*arguments)
 
-    def learn(self, name: str, *arguments: Any) -> Learnt:
+    def learn(self, name: str, share: int, items: Any, lesson: Lesson, seed: int, keep: bool) -> Learnt:
         learner: Any = self._learners[name]
-        return learner.learn(*arguments)
+        return learner.learn(items, lesson, seed + share, keep)
 
-    def optimize(self, name: str, method: str) -> tuple[float | None, float]:
-        """The method's result, and the next rate."""
-        optimizer = self.optimizers[name]
-        return getattr(optimizer, method)() if method else None, optimizer.lr
+    def rate(self, name: str) -> float:
+        return self._optimizers[name].lr
+
+    def step(self, name: str) -> float:
+        return self._optimizers[name].step()
+
+    def tick(self, name: str) -> None:
+        self._optimizers[name].tick()
 
     def hold_reference(self, untrained: bool) -> None:
         self._reference = self._held.enter_context(self.runtime.reference(untrained))
@@ -125,6 +130,8 @@ class Worker:
 
     def link(self, address: links.Address, name: str, member: int, members: int) -> bool:
         """Whether all the members came."""
+        if self._link:
+            self._link.close()
         self._link = None
         try:
             self._link = links.Broadcast(address, name, member, members, self.device)

@@ -117,6 +117,7 @@ def _split_linear(layer: Any, style: str, mesh: DeviceMesh) -> None:
     trained = layer.weight.requires_grad
     layer.forward = partial(plain_forward, layer)
     parallelize_module(layer, mesh, _STYLES[style](), src_data_rank=None).requires_grad_(trained)
+    layer.register_forward_hook(lambda _, __, output: output.clone())  # FSDP2 loses track of a view
     if adapter := getattr(layer, "adapter", None):
         placements = (Replicate(), Shard(0)) if style.startswith("colwise") else (Shard(1), Replicate())
         for factors, placement in zip(

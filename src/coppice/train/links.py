@@ -14,7 +14,7 @@ from torch import Tensor, distributed
 from coppice.train.gathering import buckets, whole
 
 COLLECTIVE_DEADLINE = timedelta(hours=1)
-MEETING_DEADLINE = timedelta(seconds=60)
+MEETING_DEADLINE, SENDING_DEADLINE = timedelta(minutes=1), timedelta(minutes=10)
 
 Address = tuple[str, int]
 
@@ -50,14 +50,24 @@ class Broadcast:
 
     def __init__(self, address: Address, name: str, member: int, members: int, device: torch.device) -> None:
         store = distributed.PrefixStore(name, distributed.TCPStore(*address, timeout=MEETING_DEADLINE))
-        kind: Any = distributed.ProcessGroupNCCL if device.type == "cuda" else distributed.ProcessGroupGloo
-        self._group, self._device = kind(store, member, members, MEETING_DEADLINE), device
+        self._group: Any
+        if device.type == "cuda":
+            # Without this, a lost member would end the process in place of raising an error.
+            os.environ["TORCH_NCCL_BLOCKING_WAIT"] = "1"
+            nccl: Any = distributed.ProcessGroupNCCL
+            self._group = nccl(store, member, members, SENDING_DEADLINE)
+        else:
+            self._group = distributed.ProcessGroupGloo(store, member, members, MEETING_DEADLINE)
+        self._device = device
         self.share(torch.zeros(1, device=device))
 
     def share(self, flat: Tensor) -> None:
         options = distributed.BroadcastOptions()
-        options.rootRank, options.timeout = 0, 10 * MEETING_DEADLINE
+        options.rootRank, options.timeout = 0, SENDING_DEADLINE
         self._group.broadcast([flat], options).wait()
+
+    def close(self) -> None:
+        self._group.abort()
 
     @torch.no_grad()
     def receive(self, weights: Mapping[str, Tensor]) -> None:
