@@ -1,3 +1,4 @@
+import random
 from contextlib import nullcontext
 
 import pytest
@@ -9,7 +10,7 @@ from coppice.models.distribution import Distribution
 from coppice.models.language_model import TreeModel
 from coppice.train.learner import Learner
 from coppice.types import Targets
-from tests.tiny import FAMILIES, FAST, load, load_stock, padded_logprobs
+from tests.tiny import FAMILIES, FAST, load, load_stock, padded_logprobs, save_tiny_model
 from tests.train.lessons import Weighted, groups, sides, weighted
 
 
@@ -92,3 +93,20 @@ def test_filters_keep_the_tokens_that_transformers_keeps(top_k, top_p):
     expected = TopPLogitsWarper(top_p)(None, TopKLogitsWarper(top_k or 3000)(None, logits.double() / 0.8))
     ours = sampling.filtered(sampling.unfiltered(logits))
     torch.testing.assert_close(ours.exp(), expected.softmax(-1).float(), atol=1e-5, rtol=1e-3)
+
+
+@pytest.mark.parametrize(("family", "changes"), [("llama", {}), ("qwen3_moe", {"num_experts_per_tok": 4})])
+def test_several_threads_give_the_same_bits_every_time(tmp_path, family, changes):
+    """torch adds in any order only once a tensor is large enough to be worth its threads."""
+    model, draw = load(save_tiny_model(tmp_path, family, hidden_size=512, **changes)), random.Random(0)
+    replies = [[1, 2, 3, *draw.choices(range(4), k=9)] for _ in range(100)]
+    items, threads, found = sides([Targets(x, range(1, 12)) for x in replies]), torch.get_num_threads(), set()
+    torch.set_num_threads(4)
+    try:
+        for _ in range(6):
+            Learner(model, Distribution(), 4096, 4096).learn(items, Weighted(1))
+            found.add(b"".join(each.grad.numpy().tobytes() for each in model.module.parameters()))
+            model.module.zero_grad()
+    finally:
+        torch.set_num_threads(threads)
+    assert len(found) == 1

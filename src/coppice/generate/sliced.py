@@ -9,7 +9,7 @@ from typing import Any
 from coppice.generate.engine import Finished, Generator, Request, Sampling
 from coppice.generate.past import Past
 
-SLICE_SECONDS = 0.25
+SLICE_SECONDS = 0.5
 
 
 class SlicedSampling:

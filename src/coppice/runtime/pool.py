@@ -60,7 +60,8 @@ class Pool:
                 work.add(later.take(wait=False) if later else ())
                 sent = team.submit("sample", work.next_calls(skipped=calls))
                 calls |= {x: (call, time.monotonic() + CALL_SECONDS) for x, call in sent.items()}
-                if (member := _first_done(calls)) is not None:
+                expecting = self._in_flight or (later and later.pending)  # more than the samplers' answers
+                if (member := _first_done(calls, POLL_SECONDS if expecting else WATCH_SECONDS)) is not None:
                     yield from work.finish(self._answer(member, calls.pop(member)[0]))
                 self._watch_learners()
                 if self._in_flight:
@@ -182,11 +183,11 @@ class _Work:
             yield self.open.pop(number)[1], index, sample
 
 
-def _first_done(calls: dict[int, tuple[Any, float]]) -> int | None:
+def _first_done(calls: dict[int, tuple[Any, float]], seconds: float) -> int | None:
     if not calls:
         time.sleep(POLL_SECONDS)
         return None
-    ready, _ = ray.wait([call for call, _ in calls.values()], timeout=POLL_SECONDS)
+    ready, _ = ray.wait([call for call, _ in calls.values()], timeout=seconds)
     if not ready and min(due for _, due in calls.values()) < time.monotonic():
         raise RunError(f"a generation worker has not answered for {CALL_SECONDS} seconds.")
     return next((member for member, (call, _) in calls.items() if call in ready), None)

@@ -18,6 +18,7 @@ from coppice.errors import InputError, RunError
 from coppice.runtime import wire
 from coppice.runtime.cluster import Cluster
 from coppice.runtime.specs import Models
+from coppice.runtime.worker import Worker
 
 STARTING_SECONDS, CALL_SECONDS = 600, 4 * 3600
 # When a rank fails, the others fail because of it. This long is allowed for the cause to arrive.
@@ -31,13 +32,9 @@ class Died(RunError):
 
 
 class _Actor:
-    """Ray sends this class to each worker, where the import of all else then counts against a deadline."""
-
     def call(self, payload: bytes) -> bytes | str | Exception:
         """The result, the text of a failure, or an error that is meant for the user."""
         try:
-            from coppice.runtime.worker import Worker
-
             if not hasattr(self, "worker"):
                 self.worker = Worker()
             return self.worker.call(payload)
@@ -149,8 +146,10 @@ class Team:
             ray.kill(self._actors[member])
         self.lives[member] += 1
         named = type(f"coppice_{self.role.partition('.')[0]}", (_Actor,), {})  # as `ps` shows it
-        self._actors[member] = ray.remote(named).options(**seat.options).remote()
-        return self.submit("settle", {member: (seat.ip, seat.threads, Path.cwd(), mark)})[member]
+        # Threads that are added once torch has been imported decode a sixth more slowly.
+        threads = {"env_vars": {"OMP_NUM_THREADS": str(seat.threads)}}
+        self._actors[member] = ray.remote(named).options(**seat.options, runtime_env=threads).remote()
+        return self.submit("settle", {member: (seat.ip, Path.cwd(), mark)})[member]
 
     def _cause(self, first: Exception, waiting: dict[Any, int]) -> Exception:
         errors = [first]

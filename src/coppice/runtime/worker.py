@@ -48,9 +48,8 @@ class Worker:
     def ping(self) -> None:
         pass
 
-    def settle(self, ip: str, threads: int, folder: Path, mark: Path | None) -> None:
+    def settle(self, ip: str, folder: Path, mark: Path | None) -> None:
         """`folder` is the driver's, and `mark` a file that it has put in the checkpoint folder."""
-        torch.set_num_threads(threads)
         links.use_interface(ip)
         if folder.is_dir():
             os.chdir(folder)

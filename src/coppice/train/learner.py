@@ -2,10 +2,12 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
+import torch.utils.deterministic
 from torch import Tensor
 
 from coppice.models.distribution import Distribution, Reading, by_chunks
@@ -80,8 +82,7 @@ class Learner(Learning):
         sequences, total = [item.targets for item in items], torch.zeros((), device=self.model.device)
         reading, given = lesson.reading(items) or (self._logprobs, None)
         sums, reads = [], {}
-        with torch.random.fork_rng([self.model.device] * (self.model.device.type == "cuda")):
-            torch.manual_seed(seed)
+        with _repeatable(self.model.device, seed):
             for indices, read in self._passes(sequences, self.train_budget, reading, given):
                 part = lesson.loss([items[index] for index in indices], read)
                 (share := part.loss / lesson.denominator).backward()
@@ -111,6 +112,23 @@ class Learner(Learning):
 
     def _at_head(self, states: Tensor, reading: Reading, given: Tensor) -> Tensor:
         return by_chunks(self.model.head, states, reading, given, 1 if self.model.scores else self.vocabulary)
+
+
+@contextmanager
+def _repeatable(device: torch.device, seed: int) -> Iterator[None]:
+    """Left alone, a CPU's threads add up the gradients of a row that was picked twice in any order."""
+    settings: Any = torch.utils.deterministic
+    mode, fills = torch.get_deterministic_debug_mode(), settings.fill_uninitialized_memory
+    if device.type == "cpu":
+        torch.set_deterministic_debug_mode("warn")
+        settings.fill_uninitialized_memory = False
+    try:
+        with torch.random.fork_rng([device] * (device.type == "cuda")):
+            torch.manual_seed(seed)
+            yield
+    finally:
+        torch.set_deterministic_debug_mode(mode)
+        settings.fill_uninitialized_memory = fills
 
 
 def paths_of(sequences: Sequence[Targets]) -> list[Path]:
