@@ -76,13 +76,15 @@ def overhead(data: str) -> bool:
     return remote < 1.05 * alone
 
 
-def scaling(data: str) -> bool:
-    env = {"RAY_ADDRESS": "local", "OMP_NUM_THREADS": "1"}
-    one, two = (
-        mean(host.alone(steps, data, (3, 4, 48), [f"cluster.gpus_per_node={n}"], env)) for n in (1, 2)
-    )
+def scaling(data: str, prompts: int = 4) -> bool:
+    env, shape = {"RAY_ADDRESS": "local", "OMP_NUM_THREADS": "1"}, (3, prompts, 48)
+    one, two = (mean(host.alone(steps, data, shape, [f"cluster.gpus_per_node={n}"], env)) for n in (1, 2))
     print(f"One worker of one core {one:.1f} s a step, two {two:.1f}: {one / two:.2f}x (target 1.7x)")
     return one > 1.7 * two
+
+
+def wider_scaling(data: str) -> bool:
+    return scaling(data, 8)
 
 
 def lag(data: str) -> bool:
@@ -125,7 +127,7 @@ def driver(data: str) -> bool:
 
 
 if __name__ == "__main__":
-    parts = {part.__name__: part for part in (overhead, scaling, lag, driver)}
+    parts = {part.__name__: part for part in (overhead, scaling, wider_scaling, lag, driver)}
     parser = argparse.ArgumentParser(prog="python -m benchmarks.cluster", description=__doc__)
     parser.add_argument("data", type=Path)
     parser.add_argument("--parts", nargs="+", choices=parts, default=list(parts))
