@@ -1,3 +1,4 @@
+import os
 import sys
 from functools import cache, partial
 from pathlib import Path
@@ -8,6 +9,7 @@ from coppice import cli
 from tests.runs import write_recipe, write_supervised
 from tests.tiny import save_tiny_model
 
+os.environ.setdefault("OMP_NUM_THREADS", "1")  # each core has a process of tests
 pytest.register_assert_rewrite("tests.runtime.helpers")
 
 SHARED = Path(__file__).parents[2] / "shared" / "data"

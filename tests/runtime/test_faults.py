@@ -20,6 +20,7 @@ from tests.runs import lines, steps_in
 from tests.runtime.helpers import STEADY, assert_alike, layout, run, workers
 from tests.tiny import save_tiny_model
 
+pytestmark = pytest.mark.xdist_group("many processes")
 HOSTS = ("10.77.0.1", "10.77.0.2")
 
 

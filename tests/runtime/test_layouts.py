@@ -20,6 +20,7 @@ from tests.runs import ROOT, hashed, lines, outcome, rollouts, write_rows
 from tests.runtime.helpers import STEADY, assert_alike, layout, run, workers
 from tests.tiny import save_tiny_model
 
+pytestmark = pytest.mark.xdist_group("many processes")
 SHORT = {"max_num_steps": 3}
 LORA = "policy.dtensor_cfg.lora_cfg={enabled: true, dim: 2}"
 

@@ -19,6 +19,7 @@ from tests.tiny import FAST, save_tiny_model
 from tests.train.lessons import Weighted, groups, sides
 from tests.train.ranks import RANKS, loaded
 
+pytestmark = pytest.mark.xdist_group("many processes")
 LORA = {"lora_cfg": {"enabled": True, "dim": 2}}
 DEEP = {"num_hidden_layers": 8}
 # Name -> family, tensor and context sizes, more of dtensor_cfg, and changes to the saved model.
