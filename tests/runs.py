@@ -87,16 +87,20 @@ def steps_in(folder="results/grpo"):
     return sorted(int(path.name.removeprefix("step_")) for path in Path(folder).glob("step_*"))
 
 
-def signal_during(monkeypatch, owner, method, calls, number=signal.SIGTERM):
-    """Send this process a signal at the start of each of those calls of a method, counting from 1."""
+def before_calls(monkeypatch, owner, method, calls, action):
+    """Act at the start of each of those calls of a method, counting from 1."""
     original, count = getattr(owner, method), iter(range(1, 10_000))
 
-    def signalling(*arguments):
+    def acting(*arguments, **keywords):
         if next(count) in calls:
-            signal.raise_signal(number)
-        return original(*arguments)
+            action()
+        return original(*arguments, **keywords)
 
-    monkeypatch.setattr(owner, method, signalling)
+    monkeypatch.setattr(owner, method, acting)
+
+
+def signal_during(monkeypatch, owner, method, calls, number=signal.SIGTERM):
+    before_calls(monkeypatch, owner, method, calls, lambda: signal.raise_signal(number))
 
 
 def turn(role, content=None, **fields):

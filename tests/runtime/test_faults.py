@@ -16,7 +16,7 @@ import ray
 import coppice
 from coppice.algorithms import rl
 from coppice.runtime import cluster, pool
-from tests.runs import lines, steps_in
+from tests.runs import before_calls, lines, steps_in
 from tests.runtime.helpers import STEADY, assert_alike, layout, run, workers
 from tests.tiny import save_tiny_model
 
@@ -31,17 +31,6 @@ def scorer(workdir):
     folder = save_tiny_model(workdir / "scorer", "qwen3")
     AutoModelForSequenceClassification.from_pretrained(folder, num_labels=1).save_pretrained(folder)
     return {"model_name": str(folder), "resources": {"gpus_per_node": 1}}
-
-
-def before_call(monkeypatch, owner, method, call, action):
-    original, count = getattr(owner, method), iter(range(1, 10_000))
-
-    def acting(*arguments, **keywords):
-        if next(count) == call:
-            action()
-        return original(*arguments, **keywords)
-
-    monkeypatch.setattr(owner, method, acting)
 
 
 def test_a_dead_sampler_or_scorer_is_replaced_and_a_dead_learner_ends_the_run(
@@ -70,8 +59,8 @@ def test_a_dead_sampler_or_scorer_is_replaced_and_a_dead_learner_ends_the_run(
         return {}
 
     with monkeypatch.context() as patch:
-        before_call(patch, pool._Work, "next_calls", 1, lambda: kill("generation", "env"))
-        before_call(patch, rl.Update, "apply", 3, lambda: patch.setattr(pool._Work, "next_calls", stall))
+        before_calls(patch, pool._Work, "next_calls", [1], lambda: kill("generation", "env"))
+        before_calls(patch, rl.Update, "apply", [3], lambda: patch.setattr(pool._Work, "next_calls", stall))
         with pytest.raises(coppice.RunError, match=r"train worker \d at 127.0.0.1 died"):
             run("cluster", *layout(4, samplers=1))
     assert time.monotonic() - killed[-1] < 15

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from statistics import fmean
 
 from coppice.algorithms.batch import Batch
+from coppice.algorithms.loop import Metrics
 from coppice.config import Config
 from coppice.errors import RunError
 from coppice.objectives.lessons import FitValues, Imitate, Lesson, Reinforce, Reply, token_counts
@@ -14,7 +15,6 @@ from coppice.report import Console, Stopwatch
 from coppice.runtime.interface import Runtime, Stepping
 from coppice.train.learner import Learning
 
-Metrics = dict[str, float]
 # The `js_divergence_error` at which a run stops: about a nat of error at every token, or more with a lag.
 BROKEN_SAMPLER, BROKEN_LAGGING_SAMPLER = 0.1, 1.0
 

@@ -62,11 +62,11 @@ def place(config: Config, training: bool = True) -> Placement:
     else:
         policy = _apart(config, free, room)
     placement = Placement([policy[0] + beside, *policy[1:], *scoring])
-    trained = {"policy": config.policy, "value": config.value} if training else {}
+    trained = config.trained_models if training else {}
     if problems := [
         problem
         for name, model in trained.items()
-        if model and (problem := _indivisible(name, model, placement.count(TRAIN)))
+        if (problem := _indivisible(name, model, placement.count(TRAIN)))
     ]:
         raise InputError(problems)
     return placement

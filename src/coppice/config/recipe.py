@@ -22,7 +22,7 @@ from coppice.config.rules import conflicts, late_conflicts
 from coppice.config.schema import Config
 from coppice.config.tree import KeyPath, Tree, get, key_of, leaves, merged, path_of, remove, within
 from coppice.config.validation import validate
-from coppice.errors import InputError, Problem
+from coppice.errors import InputError, Problem, noting
 
 _ALGORITHMS = f"one of {', '.join(SECTIONS)}"
 _SWITCHES = ("policy.dtensor_cfg.enabled", "policy.megatron_cfg.enabled")
@@ -138,12 +138,10 @@ def _compose(
         patch = as_evaluation_patch(patch)
     tree = layered(tree, patch)
     later = {path for path, _ in leaves(merged({}, patch)) if path}
-    problems = []
+    problems: list[Problem] = []
     for override in overrides:
-        try:
+        with noting(problems):
             later.update(apply_override(tree, override))
-        except InputError as error:
-            problems += error.problems
     # A file's options were written for the file's dataset. Once that is swapped, they count as inherited.
     swapped = {path[:-1] for path in later if path[-1] in ("dataset_name", "data_path")}
     return tree, later | {path for path, _ in leaves(in_file) if path[:-1] not in swapped}, problems

@@ -135,6 +135,14 @@ class Config(Section):
         return bool(self.estimator and (self.loss_fn.kl_in_loss or self.kl_in_reward))
 
     @property
+    def trained_models(self) -> dict[str, PolicyConfig]:
+        return {"policy": self.policy} | ({"value": self.value} if self.value else {})
+
+    @property
+    def offloads(self) -> bool:
+        return any(model.cpu_offload for model in self.trained_models.values())
+
+    @property
     def reward_models(self) -> dict[str, PolicyConfig]:
         """By environment, those that any training, validation or default entry uses."""
         return {name: block.reward_model for name, block in self.env.items() if block.reward_model}

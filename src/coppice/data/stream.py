@@ -15,7 +15,7 @@ from coppice.config.imports import import_object
 from coppice.data.build import Data, too_few
 from coppice.data.loaders import BatchedDataDict, Epoch, Loader, MessageLog, next_batch
 from coppice.data.sources import accepted
-from coppice.errors import InputError, Problem, RunError
+from coppice.errors import InputError, Problem, RunError, noting
 
 _FUNCTION = "data.custom_dataloader"
 _BATCH = "data.num_prompts_per_dataloader"
@@ -49,12 +49,10 @@ class PromptStream:
     def _check_loaders(self, data: Data, config: Config) -> int:
         """Import the mixing function, and return the loaders' batch size."""
         spec, batch_size = config.data.custom_dataloader, config.data.num_prompts_per_dataloader
-        problems = []
+        problems: list[Problem] = []
         if spec:
-            try:
+            with noting(problems):
                 self._function = _mixing_function(spec)
-            except InputError as error:
-                problems += error.problems
             if batch_size is None and self._size % len(data.train) == 0:
                 batch_size = self._size // len(data.train)
             elif batch_size is None:

@@ -15,7 +15,7 @@ from coppice.config.imports import import_object
 from coppice.envs.calls import Call, exchange, learn_syntax
 from coppice.envs.interface import Game, Host, Step
 from coppice.envs.outcome import Fault
-from coppice.errors import InputError, Problem
+from coppice.errors import InputError, Problem, noting
 from coppice.types import Message, Prompt
 
 if TYPE_CHECKING:
@@ -33,10 +33,8 @@ class Toolbox(Host, Game):
         self.schemas: list[dict[str, Any]] = []
         problems: list[Problem] = []
         for index, spec in enumerate(specs):
-            try:
+            with noting(problems):
                 self._add(f"{key}[{index}]", spec)
-            except InputError as error:
-                problems += error.problems
         if problems:
             raise InputError(problems)
         self.source = " + ".join(f"tool {name} ({code_hash(each)})" for name, each in self._functions.items())

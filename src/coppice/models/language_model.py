@@ -35,6 +35,10 @@ def is_scorer(architecture: str) -> bool:
     return architecture.endswith("ForSequenceClassification")
 
 
+def saved_as_scorer(config: Any) -> bool:
+    return any(map(is_scorer, config.architectures or ()))
+
+
 def layers_of(module: Any) -> list[Any]:
     return [layer for layer in module.modules() if isinstance(layer, GradientCheckpointingLayer)]
 

@@ -14,7 +14,7 @@ from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForSequenceC
 
 from coppice.config import PolicyConfig
 from coppice.errors import InputError, Problem
-from coppice.models.language_model import LanguageModel, is_scorer, layers_of
+from coppice.models.language_model import LanguageModel, layers_of, saved_as_scorer
 from coppice.models.lora import (
     MERGED,
     SETTINGS,
@@ -72,7 +72,7 @@ def read_model_config(policy: PolicyConfig) -> Any:
 
 
 def _fit_head(policy: PolicyConfig, config: Any) -> None:
-    scorer, fault = any(map(is_scorer, config.architectures or ())), None
+    scorer, fault = saved_as_scorer(config), None
     if not policy.reward_model_cfg.enabled:
         fault = "is a reward model, which writes no text. Name a language model" if scorer else None
     elif type(config) not in transformers.MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING:
@@ -153,7 +153,8 @@ def load_model(
         adapters = add_adapters(module, policy, policy.lora) if adapted and policy.lora else None
     if saved and adapters:
         load_adapters(adapters, saved)
-    own(outside_layers(module.eval()) if shrink else module.eval().parameters(), device)
+    module.eval()
+    own(outside_layers(module) if shrink else module.parameters(), device)
     for buffer in module.buffers():
         buffer.data = buffer.to(device)
     for name, parameter in module.named_parameters():

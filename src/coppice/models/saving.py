@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from transformers import GenerationConfig
 
-from coppice.models.language_model import LanguageModel, StockModel, is_scorer
+from coppice.models.language_model import LanguageModel, StockModel, saved_as_scorer
 from coppice.models.loading import load_module, stored_config
 from coppice.models.lora import save_adapters
 from coppice.models.probe import TOLERANCE
@@ -54,7 +54,7 @@ def save_model(
 def load_saved(folder: pathlib.Path) -> Any:
     """Plain transformers' model of a folder that `save_model` wrote, with any adapter merged."""
     config = stored_config(str(folder))
-    return load_module(str(folder), config, any(map(is_scorer, config.architectures))).eval()
+    return load_module(str(folder), config, saved_as_scorer(config)).eval()
 
 
 @torch.no_grad()

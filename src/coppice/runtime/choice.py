@@ -18,8 +18,7 @@ from coppice.runtime.specs import Models
 
 def uses_ray(config: Config, training: bool) -> bool:
     """One device does without, unless it is on the cluster that RAY_ADDRESS names or FSDP2 has to offload."""
-    trained = (config.policy, config.value) if training else ()
-    offloads = any(model and model.cpu_offload for model in trained) and pick_device().type != "cpu"
+    offloads = training and config.offloads and pick_device().type != "cpu"
     if not (offloads or place(config, training).count() > 1):
         return bool(os.environ.get("RAY_ADDRESS") and find_spec("ray"))
     if not find_spec("ray"):

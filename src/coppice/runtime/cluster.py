@@ -16,6 +16,7 @@ from typing import Any
 import psutil
 import torch
 
+from coppice.checkpoints.directory import Directory
 from coppice.config import Config
 from coppice.config.placement import TRAIN, Placement, place
 from coppice.errors import InputError
@@ -74,7 +75,7 @@ def open_cluster(config: Config, models: Models, training: bool, console: Consol
         seats = _reserve(placement, private, exits)
         mark = None
         if training and config.checkpointing.enabled:
-            folder = Path(config.checkpointing.checkpoint_dir).expanduser().resolve()
+            folder = Directory(config.checkpointing.checkpoint_dir).path.resolve()
             for stale in folder.glob(".seen-*"):
                 stale.unlink()
             mark = Path(exits.enter_context(tempfile.NamedTemporaryFile(prefix=".seen-", dir=folder)).name)

@@ -15,7 +15,7 @@ from coppice.config.others import speaking_for
 from coppice.data import Chat
 from coppice.generate import Generator, Stopping
 from coppice.models.distribution import Distribution
-from coppice.models.language_model import LanguageModel, StockModel, is_scorer
+from coppice.models.language_model import LanguageModel, StockModel, saved_as_scorer
 from coppice.models.loading import load_model, pick_device
 from coppice.models.saving import probe, save_model
 from coppice.runtime.memory import MemoryPlan, plan_memory
@@ -89,7 +89,7 @@ class LocalRuntime(LocalSampler):
         self.critic: tuple[Learner, Optimizer] | None = None
         if config.value:
             critic = self._load("value", True, saved and saved / _CRITIC)
-            if not (saved or any(map(is_scorer, models["value"].config.architectures or ()))):
+            if not (saved or saved_as_scorer(models["value"].config)):
                 for parameter in critic.module.score.parameters():  # random values would be noise
                     parameter.detach().zero_()
             learner = self._learner(critic, self.distribution)

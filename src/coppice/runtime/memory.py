@@ -59,7 +59,7 @@ def plan_memory(
     per_token = itemsize * _activations_per_token(
         model_config.get_text_config(), policy.activation_checkpointing
     )
-    per_token //= min(x.parallel_sizes[1] for x in (policy, config.value) if x) if training else 1
+    per_token //= min(x.parallel_sizes[1] for x in config.trained_models.values()) if training else 1
     if device.type == "cpu":
         total = psutil.virtual_memory().total // sharers
         cache, activations = (

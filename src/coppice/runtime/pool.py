@@ -67,7 +67,7 @@ class Pool:
                 if self._in_flight:
                     self._turn.release()
                     self._take_turn()
-            resting = team.submit("rest", dict.fromkeys(team.members, ()))
+            resting = team.submit_all("rest")
             if team.role == TRAIN:
                 team.results(resting)
             team.succeeded()
@@ -89,15 +89,13 @@ class Pool:
         ready, _ = ray.wait(list(pings.values()), num_returns=len(pings), timeout=0) if pings else ([], [])
         learners.results({member: call for member, call in pings.items() if call in ready})
         if len(ready) == len(pings):
-            self._pings = learners.submit("ping", dict.fromkeys(learners.members, ()))
+            self._pings = learners.submit_all("ping")
         self._next_watch = time.monotonic() + WATCH_SECONDS
 
     def _send(self, members: list[int]) -> None:
         """To those samplers, and to any that has to be replaced."""
         for _ in range(1 + REPLACEMENTS):
-            lives = list(self._team.lives)
-            self._team.revive()
-            if replaced := [x for x in self._team.members if lives[x] != self._team.lives[x]]:
+            if replaced := self._team.revive():
                 members, self._linked = sorted({*members, *replaced}), []
             if not (members and self._learners):
                 return

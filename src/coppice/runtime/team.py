@@ -79,8 +79,11 @@ class Team:
                 lambda: {member: self._actors[member].call.remote(each) for member, each in payloads.items()}
             ).result()
 
+    def submit_all(self, method: str, *arguments: Any) -> dict[int, Any]:
+        return self.submit(method, dict.fromkeys(self.members, arguments))
+
     def all(self, method: str, *arguments: Any) -> list[Any]:
-        return self.results(self.submit(method, dict.fromkeys(self.members, arguments)))
+        return self.results(self.submit_all(method, *arguments))
 
     def results(
         self, calls: dict[int, Any], done: Callable[[int], object] = int, seconds: float = CALL_SECONDS
@@ -114,8 +117,8 @@ class Team:
             return wire.loads(answer, torch.device("cpu"))
         raise RunError(f"{self._name(member)} failed: {answer}") if isinstance(answer, str) else answer
 
-    def revive(self) -> None:
-        """Put new workers in the place of dead ones."""
+    def revive(self) -> set[int]:
+        """Put new workers in the place of dead ones, and return those members."""
         new: set[int] = set()
         while dead := self._dead():
             if self._deaths == REPLACEMENTS:
@@ -127,10 +130,11 @@ class Team:
             new |= dead.keys()
             with suppress(Died):
                 self.results(self.load(members=new))
+        return new
 
     def _dead(self) -> dict[int, Died]:
         dead = {}
-        for member, call in self.submit("ping", dict.fromkeys(self.members, ())).items():
+        for member, call in self.submit_all("ping").items():
             try:
                 self.results({member: call})
             except Died as error:

@@ -84,7 +84,7 @@ class Worker:
             return self.sampler.notes, {}
         address, rank, horizon, resumed = training
         ranks = placement.count(TRAIN)
-        sharded = ranks > 1 or any(x and x.cpu_offload for x in (config.policy, config.value))
+        sharded = ranks > 1 or config.offloads
         if sharded:
             links.join_ranks(address, rank, ranks, self.device)
         kind = ShardedRuntime if sharded else LocalRuntime
