@@ -2,10 +2,37 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, Literal
+from typing import Any, Literal, Self
 
+# Its content is text. One with pictures lists them under "images", and has an IMAGE_MARK for each.
 Message = dict[str, Any]
+IMAGE_MARK = "<image>"
 StopReason = Literal["stop_token", "stop_string", "length"]
+
+
+@dataclass(frozen=True)
+class Picture:
+    """An image file that has been checked. Equal bytes are one picture."""
+
+    digest: str  # of the bytes, in hex
+    data: bytes = field(repr=False, compare=False)
+
+
+class ImageToken(int):
+    """Stands at each of the `count` places in a sequence where a model puts a picture's features.
+
+    Its value is negative and follows from the picture. So sequences are alike only as far as their pictures
+    are, and whatever carries tokens carries the pictures too.
+    """
+
+    picture: Picture
+    count: int
+
+    @classmethod
+    def of(cls, picture: Picture, count: int) -> Self:
+        token = cls(-1 - int(picture.digest[:15], 16))
+        token.picture, token.count = picture, count
+        return token
 
 
 @dataclass(frozen=True)
