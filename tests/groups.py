@@ -1,8 +1,14 @@
 """Scored groups written out by hand."""
 
+import hashlib
+import random
 from collections.abc import Sequence
+from dataclasses import replace
+from io import BytesIO
 
-from coppice.types import Episode, Feedback, Group, Prompt, Sample, StopReason, Targets
+from PIL import Image
+
+from coppice.types import Episode, Feedback, Group, Picture, Prompt, Sample, StopReason, Targets
 
 QUESTION = {"role": "user", "content": "What is 6 x 7?"}
 
@@ -23,3 +29,15 @@ def group(
     """A bare reward stands for an ordinary episode with that reward. The prompt has three tokens."""
     prompt = Prompt(dataset, row, [QUESTION], [1, 2, 3], "42", {}, "math")
     return Group(id, prompt, [item if isinstance(item, Episode) else episode(item) for item in episodes])
+
+
+def picture(width: int, height: int, kind: str = "png") -> Picture:
+    """Of noise, which does not compress."""
+    file = BytesIO()
+    Image.frombytes("RGB", (width, height), random.Random(0).randbytes(3 * width * height)).save(file, kind)
+    return Picture(hashlib.sha256(file.getvalue()).hexdigest(), file.getvalue())
+
+
+def with_pictures(*pictures: Picture) -> Episode:
+    question = {"role": "user", "content": "<image>" * len(pictures) + "How many?", "images": list(pictures)}
+    return replace(episode(1.0), messages=[question, {"role": "assistant", "content": "42"}])

@@ -6,11 +6,12 @@ from dataclasses import replace
 
 import pytest
 import yaml
+from PIL import Image
 
 from coppice.errors import InputError, RunError
 from coppice.report import RunFolder
 from coppice.types import Feedback
-from tests.groups import QUESTION, episode, group
+from tests.groups import QUESTION, episode, group, picture, with_pictures
 
 
 def read(path):
@@ -67,6 +68,7 @@ def test_each_sample_is_one_object(tmp_path):
         "row": 5,
         "group": 9,
         "messages": [QUESTION, {"role": "assistant", "content": "42"}],
+        "answer": "42",
         "reward": 0.5,
         "rewards": {"exact": 1.0},
         "advantage": 0.25,
@@ -89,3 +91,20 @@ def test_any_message_survives_on_one_line(tmp_path):
     folder.log_rollouts(1, "train", [group([replace(episode(1.0), messages=[message])])], None)
     [record] = read(folder.path / "rollouts.jsonl")
     assert record["messages"] == [{**message, "sent": "2020-01-02"}]
+
+
+def test_each_picture_is_written_once_and_a_large_one_smaller(tmp_path):
+    folder = RunFolder.create(tmp_path, {}, tmp_path / "saved")
+    small, large, rare = picture(8, 4), picture(1536, 300), picture(8, 4, "tiff")
+    episodes = [with_pictures(small, large, rare), with_pictures(small)]
+    for step in (1, 2):
+        folder.log_rollouts(step, "train", [group(episodes)])
+    first, second, *_ = (record["messages"][0]["images"] for record in read(folder.path / "rollouts.jsonl"))
+    assert second == first[:1] and episodes[1].messages[0]["images"] == [small]
+    assert sorted((folder.path / "images").iterdir()) == sorted(folder.path / name for name in first)
+    assert (folder.path / first[0]).read_bytes() == small.data
+    copies = [Image.open(folder.path / name) for name in first[1:]]
+    assert [(copy.format, copy.size) for copy in copies] == [("JPEG", (768, 150)), ("JPEG", (8, 4))]
+
+    fork = RunFolder.create(tmp_path, {}, tmp_path / "copied", folder.position())
+    assert fork.path != folder.path and all((fork.path / name).exists() for name in first)

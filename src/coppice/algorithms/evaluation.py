@@ -14,6 +14,7 @@ from coppice.config import Config
 from coppice.errors import InputError, RunError
 from coppice.objectives.scores import cons_at_k, interval, pass_at_k
 from coppice.report import Console, Stopwatch
+from coppice.report.pictures import with_paths
 from coppice.rollout.collector import Collector
 from coppice.runtime.allocator import reusing_memory
 from coppice.runtime.choice import open_sampler
@@ -149,25 +150,22 @@ def _save(folder: Path, groups: Sequence[Group], setup: Setup) -> None:
         "seed": seed,
         **config.policy.generation.model_dump(include={"temperature", "top_p", "top_k", "max_new_tokens"}),
     }
-    files = {
-        "evaluation_data.json": {"evaluation_data": list(_records(groups, setup))},
-        "config.json": summary,
-    }
     try:
-        for name, contents in files.items():
+        replies = {"evaluation_data": list(_records(groups, setup, folder))}
+        for name, contents in {"evaluation_data.json": replies, "config.json": summary}.items():
             (folder / name).write_text(json.dumps(contents, indent=1, default=str), encoding="utf-8")
     except OSError as error:
         raise RunError(f"cannot write to {folder}: {error.strerror}") from error
 
 
-def _records(groups: Sequence[Group], setup: Setup) -> Iterator[dict[str, Any]]:
+def _records(groups: Sequence[Group], setup: Setup, folder: Path) -> Iterator[dict[str, Any]]:
     pairs = ((group.prompt, episode) for group in groups for episode in group.episodes)
     for index, (prompt, episode) in enumerate(pairs):
         yield {
             "prompt": setup.chat.tokenizer.decode(prompt.tokens),
             "response": episode.messages[-1]["content"],
             "reward": episode.feedback.reward,
-            "message_log": episode.messages,
+            "message_log": with_paths(episode.messages, folder),
             "extra_env_info": {"ground_truth": prompt.answer},
             "sample_index": index,
             "dataset": prompt.dataset,

@@ -15,6 +15,7 @@ from uuid import uuid4
 import yaml
 
 from coppice.errors import InputError, RunError
+from coppice.report import pictures
 from coppice.types import Group
 
 Split = Literal["train", "validation"]
@@ -59,6 +60,8 @@ class RunFolder:
                         shutil.copyfile(earlier / name, path / name)
                     whole &= _cut(path / name, position["sizes"][name])
                 (path / name).touch()
+            if has_history and path != earlier and (earlier / pictures.FOLDER).exists():
+                shutil.copytree(earlier / pictures.FOLDER, path / pictures.FOLDER)
             write_recipe(path, resolved_config)
         except OSError as error:
             message = f"cannot write to {log_dir}: {error.strerror}. Choose another folder."
@@ -98,7 +101,7 @@ class RunFolder:
         records = (
             {"step": step, "split": split, **record}
             for group, values in zip(groups, advantages, strict=True)
-            for record in _episode_records(group, values)
+            for record in _episode_records(group, values, self.path)
         )
         self._append("rollouts.jsonl", records)
 
@@ -151,13 +154,16 @@ def _claim(log_dir: Path) -> Path:
         return path
 
 
-def _episode_records(group: Group, advantages: Sequence[float | None]) -> Iterator[dict[str, Any]]:
+def _episode_records(
+    group: Group, advantages: Sequence[float | None], folder: Path
+) -> Iterator[dict[str, Any]]:
     for episode, advantage in zip(group.episodes, advantages, strict=True):
         yield {
             "dataset": group.prompt.dataset,
             "row": group.prompt.row,
             "group": group.id,
-            "messages": episode.messages,
+            "messages": pictures.with_paths(episode.messages, folder),
+            "answer": group.prompt.answer,
             "reward": episode.feedback.reward,
             "rewards": episode.feedback.parts,
             "advantage": advantage,

@@ -1,0 +1,50 @@
+"""The pictures of logged messages, as files beside the log."""
+
+from collections.abc import Sequence
+from io import BytesIO
+from pathlib import Path
+
+from coppice.types import Message, Picture
+
+FOLDER = "images"
+# A larger file is logged as a smaller copy, so that pictures take about as much room as replies do.
+MOST_BYTES, MOST_SIDE = 256_000, 768
+_KEPT_FORMATS = ("png", "jpeg", "gif", "webp")
+
+
+def with_paths(messages: Sequence[Message], folder: Path) -> list[Message]:
+    """The messages with each picture's path within `folder`, to which a new one is written."""
+    return [
+        message | {"images": [_stored(x, folder) if isinstance(x, Picture) else x for x in message["images"]]}
+        if isinstance(message.get("images"), list | tuple)
+        else message
+        for message in messages
+    ]
+
+
+def shrunk(data: bytes, side: int) -> bytes:
+    """A JPEG of at most `side` pixels each way, upright and on white."""
+    from PIL import Image, ImageOps
+
+    with Image.open(BytesIO(data)) as opened:
+        opened.draft(None, (side, side))
+        image = ImageOps.exif_transpose(opened).convert("RGBA")
+    image.thumbnail((side, side))
+    flat, file = Image.new("RGB", image.size, "white"), BytesIO()
+    flat.paste(image, mask=image)
+    flat.save(file, "jpeg")
+    return file.getvalue()
+
+
+def _stored(picture: Picture, folder: Path) -> str:
+    from PIL import Image
+
+    kind = str(Image.open(BytesIO(picture.data)).format).lower()
+    whole = kind in _KEPT_FORMATS and len(picture.data) <= MOST_BYTES
+    name = f"{FOLDER}/{picture.digest[:32]}.{kind if whole else 'jpeg'}"
+    if not (path := folder / name).exists():
+        path.parent.mkdir(exist_ok=True)
+        partial = path.with_suffix(".partial")  # a run that is killed leaves no half of a picture
+        partial.write_bytes(picture.data if whole else shrunk(picture.data, MOST_SIDE))
+        partial.rename(path)
+    return name
