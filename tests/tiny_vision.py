@@ -1,0 +1,120 @@
+"""Tiny random vision-language models of real architectures, each with its processor."""
+
+import json
+
+from tests.tiny import ALTERNATING, END, SHAPE, tiny_tokenizer
+
+TEMPLATE = (
+    "{% for m in messages %}<|im_start|>{{ m.role }}\n"
+    "{% if m.content is string %}{{ m.content }}{% else %}{% for part in m.content %}"
+    "{% if part.type == 'image' %}PICTURE{% else %}{{ part.text }}{% endif %}{% endfor %}{% endif %}"
+    "<|im_end|>\n{% endfor %}{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
+)
+VISION_FAMILIES = ("smolvlm", "qwen2_5_vl", "qwen3_vl", "gemma3", "llava")
+_TOWER = {"hidden_size": 16, "intermediate_size": 24, "patch_size": 4}
+_VIT = {**_TOWER, "num_hidden_layers": 2, "num_attention_heads": 2, "image_size": 16}
+_QWEN_TOWER = {**_TOWER, "depth": 2, "num_heads": 2, "out_hidden_size": 32}
+_QWEN_TOKENS = {
+    "vision_start_token": "<|vision_start|>",
+    "vision_end_token": "<|vision_end|>",
+    "image_token": "<|image_pad|>",
+    "video_token": "<|video_pad|>",
+}
+
+
+def _tokenizer(named, others=()):
+    from transformers import PreTrainedTokenizerFast
+
+    plain = tiny_tokenizer()
+    plain.backend_tokenizer.add_special_tokens([*named.values(), *others])
+    ends = {name: getattr(plain, name) for name in ("bos_token", "eos_token", "pad_token")}
+    return PreTrainedTokenizerFast(tokenizer_object=plain.backend_tokenizer, **ends, **named)
+
+
+def _smolvlm(hf):
+    tiles = [f"<row_{row}_col_{column}>" for row in (1, 2) for column in (1, 2)]
+    marks = ["<fake_token_around_image>", "<end_of_utterance>", "<global-img>", *tiles]
+    tokenizer = _tokenizer({"image_token": "<image>"}, marks)
+    images = hf.Idefics3ImageProcessorPil(size={"longest_edge": 32}, max_image_size={"longest_edge": 16})
+    template = TEMPLATE.replace("PICTURE", "<image>")
+    processor = hf.Idefics3Processor(images, tokenizer, image_seq_len=4, chat_template=template)
+    text = {**SHAPE, "model_type": "llama"}
+    return "idefics3", processor, text, {"vision_config": _VIT, "scale_factor": 2, "pad_token_id": END}
+
+
+def _qwen(hf, kind, tower, rope):
+    """Its processor is written by hand: transformers builds one only where torchvision is."""
+    tokenizer = _tokenizer(_QWEN_TOKENS)
+    tokenizer.chat_template = TEMPLATE.replace("PICTURE", "<|vision_start|><|image_pad|><|vision_end|>")
+    images = hf.Qwen2VLImageProcessorPil(patch_size=4, size={"shortest_edge": 256, "longest_edge": 1024})
+    text = {**SHAPE, "rope_parameters": {"rope_type": "default", "rope_theta": 100.0, **rope}}
+    ids = {f"{name}_id": tokenizer.convert_tokens_to_ids(token) for name, token in _QWEN_TOKENS.items()}
+    return kind, (tokenizer, images), text, {"vision_config": {**_QWEN_TOWER, **tower}, **ids}
+
+
+def _qwen2_5_vl(hf):
+    tower = {"window_size": 16, "fullatt_block_indexes": [1]}
+    return _qwen(hf, "qwen2_5_vl", tower, {"mrope_section": [2, 1, 1]})
+
+
+def _qwen3_vl(hf):
+    tower = {"num_position_embeddings": 16, "deepstack_visual_indexes": [0, 1]}
+    return _qwen(hf, "qwen3_vl", tower, {"mrope_section": [2, 1, 1], "mrope_interleaved": True})
+
+
+def _gemma3(hf):
+    named = {
+        "boi_token": "<start_of_image>",
+        "eoi_token": "<end_of_image>",
+        "image_token": "<image_soft_token>",
+    }
+    tokenizer = _tokenizer(named)
+    images = hf.Gemma3ImageProcessorPil(size={"height": 24, "width": 24})
+    template = TEMPLATE.replace("PICTURE", "<start_of_image>")
+    processor = hf.Gemma3Processor(images, tokenizer, template, image_seq_length=9)
+    tower = {**_VIT, "image_size": 24, "vision_use_head": False}
+    ids = {f"{name}_index": tokenizer.convert_tokens_to_ids(token) for name, token in named.items()}
+    text = {**SHAPE, **ALTERNATING, "query_pre_attn_scalar": 5}
+    return "gemma3", processor, text, {"vision_config": tower, "mm_tokens_per_image": 9, **ids}
+
+
+def _llava(hf):
+    tokenizer = _tokenizer({"image_token": "<image>"})
+    images = hf.CLIPImageProcessorPil(size={"shortest_edge": 16}, crop_size={"height": 16, "width": 16})
+    template = TEMPLATE.replace("PICTURE", "<image>")
+    processor = hf.LlavaProcessor(images, tokenizer, 4, "default", template, num_additional_image_tokens=1)
+    tower = {**_VIT, "model_type": "clip_vision_model"}
+    return "llava", processor, {**SHAPE, "model_type": "llama"}, {"vision_config": tower}
+
+
+def save_tiny_vision_model(folder, family, **text_changes):
+    import torch
+    import transformers
+
+    kind, processor, text, settings = globals()[f"_{family}"](transformers)
+    if isinstance(processor, tuple):
+        tokenizer, images = processor
+        tokenizer.save_pretrained(folder)
+        name = {"qwen2_5_vl": "Qwen2_5_VLProcessor", "qwen3_vl": "Qwen3VLProcessor"}[kind]
+        stored = json.loads(images.to_json_string()) | {"processor_class": name}
+        (folder / "preprocessor_config.json").write_text(json.dumps(stored))
+    else:
+        tokenizer = processor.tokenizer
+        processor.save_pretrained(folder)
+    ids = {"vocab_size": len(tokenizer), "bos_token_id": 256, "eos_token_id": END, "pad_token_id": END}
+    config = transformers.AutoConfig.for_model(kind, text_config={**text, **ids, **text_changes}, **settings)
+    config.image_token_id = tokenizer.image_token_id
+    with torch.random.fork_rng(), torch.no_grad():
+        torch.manual_seed(0)
+        model = transformers.AutoModelForImageTextToText.from_config(config)
+        for parameter in model.parameters():  # some start at 0 or 1, which would hide a missing one
+            parameter.add_(0.1 * torch.randn_like(parameter))
+    model.save_pretrained(folder)
+    return folder
+
+
+def noise(seed, width=20, height=12):
+    import numpy as np
+    from PIL import Image
+
+    return Image.fromarray(np.random.default_rng(seed).integers(0, 256, (height, width, 3), dtype=np.uint8))
