@@ -140,6 +140,11 @@ class RowSet(Sequence[Item]):
             raise RunError(f"{self._source.where([row])} {message}")
         return item
 
+    def find(self, row: int) -> Item | None:
+        """The item at that position in the source, if it is one of this set's."""
+        index = int(np.searchsorted(self._rows, row))
+        return self[index] if row in self._rows[index : index + 1] else None
+
     def sample(self, count: int, seed: int) -> list[Item]:
         """Cycling through one order uses every row of a repeated set before any comes again."""
         order = np.random.default_rng(seed).permutation(len(self._rows))
