@@ -29,6 +29,8 @@ def reason(problem):
         return "a `batch_multiplier` without dynamic sampling, which NeMo RL refuses too"
     if problem.key == "grpo.adv_estimator.name":
         return "distillation from several teachers"
+    if "frozen" in problem.message:
+        return "freezing other layers than the vision tower"
     if problem.key == "defaults":
         return "a parent file that is not among them"
     if "flat layout" in problem.message:

@@ -8,6 +8,7 @@ import yaml
 
 from coppice.config import MegatronSchedule, Stage, StagedSchedule, load_recipe
 from coppice.config.refusals import REFUSALS
+from coppice.errors import InputError
 
 EXAMPLES = Path(__file__).parents[2] / "examples" / "configs"
 
@@ -159,7 +160,6 @@ def test_the_overrides_that_refusals_print_make_the_recipe_load(write, problems,
     path = write(yaml.safe_dump(tree))
     found = problems(path, *backend)
     assert ("policy.megatron_cfg.fp8_cfg.enabled" in found) == bool(backend)
-    assert ("policy.dtensor_cfg.automodel_kwargs.freeze_config" in found) != bool(backend)
     load_recipe(path, backend + [message.partition("without it: ")[2] for message in found.values()])
 
 
@@ -246,3 +246,24 @@ def test_the_selected_training_backend_gives_the_optimizer(write):
 def test_token_budgets_come_from_the_enabled_block_or_else_the_batch_size(settings, budgets):
     policy = load_recipe("grpo", [f"policy={settings}"]).config.policy
     assert (policy.train_token_budget, policy.logprob_token_budget) == budgets
+
+
+@pytest.mark.parametrize(
+    ("block", "frozen"),
+    [
+        ("dtensor_cfg={automodel_kwargs: {freeze_config: {freeze_vision_tower: true}}}", True),
+        ("dtensor_cfg={automodel_kwargs: {freeze_config: {freeze_audio_tower: true}}}", False),
+        ("megatron_cfg={enabled: true, freeze_vision_model: true, freeze_vision_projection: true}", True),
+        ("megatron_cfg={freeze_vision_model: true, freeze_vision_projection: true}", False),
+        ("megatron_cfg={enabled: true, freeze_config: {freeze_vision_model: true}}", None),
+        ("dtensor_cfg={automodel_kwargs: {freeze_config: {freeze_language_model: true}}}", None),
+    ],
+)
+def test_the_selected_backends_keys_freeze_the_vision_tower_and_nothing_else(block, frozen):
+    if frozen is None:
+        with pytest.raises(InputError, match="only the vision tower can be frozen"):
+            load_recipe("grpo", [f"+policy.{block}"])
+    else:
+        recipe = load_recipe("grpo", [f"+policy.{block}"])
+        assert recipe.config.policy.freeze_vision_tower is frozen
+        assert not (frozen and recipe.ignored)

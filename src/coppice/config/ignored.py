@@ -22,7 +22,7 @@ BACKEND_ONLY = {
     "distillation": "val_batch_size",
     **dict.fromkeys(SUPERVISED, "val_micro_batch_size"),
     "policy": """activation_checkpointing_enabled dequantize_base_checkpoint disable_modelopt_layer_spec
-        generation_batch_size logprob_chunk_size make_sequence_length_divisible_by
+        generation_batch_size is_vlm logprob_chunk_size make_sequence_length_divisible_by
         offload_optimizer_for_logprob refit_buffer_size_gb""",
     "policy.tokenizer": "use_fastokens",
     "policy.optimizer.kwargs": """exp_avg_dtype exp_avg_sq_dtype foreach fused master_weights
@@ -44,8 +44,8 @@ BACKEND_ONLY = {
         moe_per_layer_logging moe_permute_fusion moe_router_dtype moe_shared_expert_overlap
         moe_token_dispatcher_type num_layers_in_first_pipeline_stage num_layers_in_last_pipeline_stage
         offload_modules pipeline_dtype pipeline_model_parallel_size recompute_granularity recompute_modules
-        scale_loss_by_dp_cp_size sequence_parallel track_moe_metrics use_fused_linear_logprobs
-        use_fused_weighted_squared_relu use_gloo_process_groups""",
+        radio_force_cpe_eval_mode scale_loss_by_dp_cp_size sequence_parallel track_moe_metrics
+        use_fused_linear_logprobs use_fused_weighted_squared_relu use_gloo_process_groups""",
     "policy.megatron_cfg.optimizer": """bf16 fp16 optimizer_offload_fraction overlap_cpu_optimizer_d2h_h2d
         params_dtype sgd_momentum use_distributed_optimizer use_precision_aware_optimizer""",
     "policy.megatron_cfg.scheduler": "override_opt_param_scheduler",

@@ -9,6 +9,7 @@ from omegaconf import OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
 from coppice.config.algorithms import SUPERVISED, defaults_for, foreign_keys
+from coppice.config.freezing import freezes_tower
 from coppice.config.ignored import unselected_blocks
 from coppice.config.policy import BACKEND_BLOCKS
 from coppice.config.schema import Config
@@ -55,6 +56,8 @@ def resolve(written: Tree, algorithm: str) -> tuple[Tree, set[str], list[Problem
     if algorithm in SUPERVISED:
         remove(tree, ("policy", "generation"))  # nothing is sampled, so its cap must bound nothing
     sources[batch] = defaults_for(algorithm, {}).get(batch) or _REPLIES.replace("grpo", algorithm)
+    if freezes_tower(tree):
+        _fill(tree, ("policy", "freeze_vision_tower"), True)
     derived = {key for key, source in sources.items() if _fill(tree, path_of(key), source)}
     return tree, derived, interpolate(tree, defaults, derived)
 

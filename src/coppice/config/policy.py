@@ -35,6 +35,9 @@ class TokenizerConfig(Section):
         "default", "`default` for the tokenizer's own, a `.jinja` file, Jinja text, or null for none."
     )
     chat_template_kwargs: dict[str, Any] | None = key(None, "Given to the template: `enable_thinking`, say.")
+    processor_kwargs: dict[str, Any] | None = key(
+        None, "Settings of the model's image processor: `max_pixels`, `do_image_splitting`, say."
+    )
 
 
 class EngineConfig(Section):
@@ -134,6 +137,7 @@ class PolicyConfig(Section):
     precision: Literal["float32", "bfloat16"] | None = key(
         None, "The type to compute in. Null: bfloat16 on a GPU, float32 on a CPU."
     )
+    freeze_vision_tower: bool = key(False, "Train the language model alone, and reuse a picture's features.")
     max_total_sequence_length: int = key(
         _LENGTH, "The most tokens in a prompt and its reply. Other lengths follow it.", gt=1
     )

@@ -12,6 +12,7 @@ from coppice.config.data import check_data
 from coppice.config.env import check_envs, with_puzzle_data
 from coppice.config.evaluation import as_evaluation_patch, as_validation, in_own_terms, is_evaluation
 from coppice.config.files import BUNDLED, find_recipe, layered, read_recipe
+from coppice.config.freezing import FREEZING
 from coppice.config.ignored import BACKEND_ONLY, expand, unselected_blocks
 from coppice.config.interpolation import interpolate, resolve
 from coppice.config.others import other_model
@@ -200,7 +201,8 @@ def _without_effect(written: Tree, config: Config, unselected: Sequence[str]) ->
     unused += [f"grpo.adv_estimator.{option}" for name, option in options.items() if name != config.estimator]
     if config.loss_fn.positive_example_nll_weight and not config.ppo:
         unused.append("loss_fn.positive_example_nll_weight")
-    keys = (key_of(path) for path, _ in leaves(written))
+    honoured = [key for key in FREEZING if not within(key, *unselected)]
+    keys = (key for path, _ in leaves(written) if not within(key := key_of(path), *honoured))
     return [key for key in keys if within(key, *unused) and key not in _SWITCHES]
 
 

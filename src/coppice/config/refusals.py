@@ -5,6 +5,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from coppice.config.freezing import freezing_conflicts
 from coppice.config.tree import Tree, get, path_of, within
 from coppice.errors import Problem
 
@@ -50,11 +51,7 @@ REFUSALS = [
     *_rows("quantisation", f"{_GENERATION}.real_quant {_MEGATRON}.fp8_cfg.enabled", False),
     *_rows("quantisation", f"{_VLLM}.precision {_GENERATION}.trtllm_cfg.precision", "bfloat16", "float32"),
     *_rows("quantisation", f"{_VLLM}.kv_cache_dtype", "auto"),
-    *_rows("multimodal training", f"policy.is_vlm {_MEGATRON}.radio_force_cpe_eval_mode", False),
-    *_rows("multimodal training", f"policy.tokenizer.audio policy.tokenizer.video {_VLLM}.video"),
-    *_rows("freezing layers", f"{_MEGATRON}.freeze_config {_DTENSOR}.automodel_kwargs.freeze_config"),
-    *_rows("freezing layers", f"{_MEGATRON}.freeze_vision_model {_MEGATRON}.freeze_vision_projection", False),
-    *_rows("freezing layers", f"{_MEGATRON}.freeze_sound_encoder {_MEGATRON}.freeze_sound_projection", False),
+    *_rows("audio or video", f"policy.tokenizer.audio policy.tokenizer.video {_VLLM}.video"),
 ]
 
 # The settings of those features, by block. They are accepted, because nothing reads them while it is off.
@@ -73,6 +70,7 @@ DORMANT = {
 
 def refused(tree: Tree, unselected: Sequence[str]) -> Iterator[Problem]:
     """One problem for each refused key that is turned on, outside the `unselected` blocks."""
+    yield from freezing_conflicts(tree)
     for row in REFUSALS:
         value = get(tree, path_of(row.key))
         if value is not None and not row.allows(value) and not within(row.key, *unselected):

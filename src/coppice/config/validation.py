@@ -11,6 +11,7 @@ from pydantic.fields import FieldInfo
 
 from coppice.config.algorithms import SECTIONS
 from coppice.config.evaluation import EvalConfig
+from coppice.config.freezing import FREEZING
 from coppice.config.ignored import BACKEND_ONLY, expand, unselected_blocks
 from coppice.config.metrics import MetricCheck
 from coppice.config.optimizer import OPTIMIZERS, SCHEDULERS, SchedulerItem
@@ -41,7 +42,8 @@ _SCHEMAS: dict[str, type[BaseModel]] = {
     **{f"{name}.": section for name, section in SECTIONS.items()},
 }
 _TYPED = _with_blocks({key for prefix, model in _SCHEMAS.items() for key, _ in schema_keys(model, prefix)})
-_UNTYPED = {row.key for row in REFUSALS}.union(*map(expand, (BACKEND_ONLY, DORMANT, RESTATED))) - _TYPED
+_UNTYPED = {row.key for row in REFUSALS}.union(FREEZING, *map(expand, (BACKEND_ONLY, DORMANT, RESTATED)))
+_UNTYPED -= _TYPED
 _UNTYPED_BLOCKS = _with_blocks(_UNTYPED) - _UNTYPED - _TYPED
 _ARGUMENTS = {
     *(key for _, model in OPTIMIZERS.values() for key, _ in schema_keys(model, "policy.optimizer.kwargs.")),

@@ -5,14 +5,20 @@ import json
 import os
 from collections.abc import Iterator, Mapping, Sequence
 from functools import cached_property
+from itertools import groupby
 from pathlib import Path
-from typing import Any, Protocol, Self
+from typing import TYPE_CHECKING, Any, Protocol, Self
 
 from coppice.data.files import BadRow
+from coppice.data.parts import in_parts, needs_parts, pictures_in, replaced, taking_parts
 from coppice.errors import InputError
-from coppice.types import Message
+from coppice.types import IMAGE_MARK, ImageToken, Message, Picture
+
+if TYPE_CHECKING:
+    from coppice.data.vision import Vision
 
 STAND_IN = "\ue000\ue001"  # private characters, which no template treats specially
+_PICTURE, _QUOTED = "\ue000\ue002\ue000", "\ue000\ue003\ue000"  # a placeholder: the template's, or in a text
 _KEY = "policy.tokenizer"
 _BOS = "{% if not messages[0]['content'].startswith(bos_token) %}{{ bos_token }}{% endif %}"
 _BARE = "{% for message in messages %}{{ message['content'] }}{% endfor %}"
@@ -32,11 +38,15 @@ class TokenizerSettings(Protocol):
     def chat_template(self) -> str | None: ...
     @property
     def chat_template_kwargs(self) -> Mapping[str, Any] | None: ...
+    @property
+    def processor_kwargs(self) -> Mapping[str, Any] | None: ...
 
 
 class Unrenderable(BadRow):
     def __init__(self, cause: Exception, messages: Sequence[Message]) -> None:
-        texts = [message.get("content") or "" for message in messages]
+        contents = [message.get("content") or "" for message in messages]
+        texts = [x for x in contents if isinstance(x, str)]
+        texts += [part.get("text", "") for x in contents if isinstance(x, list) for part in x]
         quotes = any(len(text) > 3 and text in str(cause) for text in texts)
         reason = type(cause).__name__ if quotes else str(cause)[:200]
         remedy = f"Check the order of roles, the system prompt and {_KEY}.chat_template."
@@ -44,10 +54,13 @@ class Unrenderable(BadRow):
 
 
 class Chat:
-    """A tokenizer with its chat template."""
+    """A tokenizer with its chat template, and the model's processor if it takes pictures."""
 
-    def __init__(self, tokenizer: Any, template_kwargs: Mapping[str, Any] | None = None) -> None:
-        self.tokenizer = tokenizer
+    def __init__(
+        self, tokenizer: Any, template_kwargs: Mapping[str, Any] | None = None, vision: "Vision | None" = None
+    ) -> None:
+        self.tokenizer, self.vision = tokenizer, vision
+        self.blind = "the model takes only text"  # why there is no `vision`
         self.notes: list[str] = []
         self._template_kwargs = dict(template_kwargs or {})
         if tokenizer.pad_token is None:
@@ -61,15 +74,30 @@ class Chat:
             )
         if isinstance(tokenizer.chat_template, str):  # so that a saved model is prompted as it was trained
             tokenizer.chat_template = _as_defaults(self._template_kwargs) + tokenizer.chat_template
+        if vision:
+            template, own = tokenizer.get_chat_template(), vision.processor.chat_template
+            self._use_template(taking_parts(template, own, tokenizer, vision.placeholder))
+        self._only_parts = bool(vision) and needs_parts(tokenizer)
+        self._adds_bos = bool(vision) and _adds_bos(tokenizer)  # as a processor does, unlike a tokenizer
+
+    def _use_template(self, template: str) -> None:
+        self.tokenizer.chat_template = template
+        if self.vision:
+            self.vision.processor.chat_template = template
 
     @classmethod
     def load(cls, settings: TokenizerSettings, add_bos: bool = False) -> Self:
         tokenizer = _load_tokenizer(settings.name or "")
+        vision, blind = _load_vision(settings, tokenizer)
+        if vision:
+            own = vision.processor.chat_template or tokenizer.chat_template
+            tokenizer.chat_template = vision.processor.chat_template = own
         if settings.chat_template is None:
             tokenizer.chat_template = _with_bos(_BARE, tokenizer)
         elif settings.chat_template != "default":
             tokenizer.chat_template = _template_text(settings.chat_template)
-        chat = cls(tokenizer, settings.chat_template_kwargs)
+        chat = cls(tokenizer, settings.chat_template_kwargs, vision)
+        chat.blind = blind or chat.blind
         try:
             shown = chat.render([_QUESTION])
         except Unrenderable as error:
@@ -80,13 +108,29 @@ class Chat:
             raise InputError.at(f"{_KEY}.chat_template", message)
         if add_bos and tokenizer.bos_token and not shown.lstrip().startswith(tokenizer.bos_token):
             # Into the template, so that the saved model is prompted as it was trained.
-            tokenizer.chat_template = "{{ bos_token }}" + tokenizer.get_chat_template()
+            chat._use_template("{{ bos_token }}" + tokenizer.get_chat_template())
         return chat
 
     def render(self, messages: Sequence[Message], tools: Any = None, *, open_reply: bool = True) -> str:
         """The template's text; with `open_reply`, up to where the model's next reply begins."""
+        if not (count := len(pictures_in(messages))):
+            return self._render(messages, tools, open_reply)
+        if not self.vision:
+            raise BadRow(f"has an image, but {self.blind}. Use a vision-language model, or remove it.")
+        placeholder = self.vision.placeholder
+        parts = [in_parts(message, self._only_parts) for message in messages]
+        parts, tools = replaced([parts, tools], placeholder, _QUOTED)
+        text = self._render(parts, tools, open_reply)
+        text = text.replace(placeholder, _PICTURE).replace(_QUOTED, placeholder)
+        if text.count(_PICTURE) != count:
+            raise BadRow("the chat template leaves out one of its images. Put them in user messages.")
+        return text
+
+    def _render(self, messages: Sequence[Message], tools: Any, open_reply: bool) -> str:
         kwargs = self._template_kwargs | ({"tools": tools} if tools else {})
         for spelling in _spellings(messages):
+            if self._only_parts:
+                spelling = [in_parts(message, even_text=True) for message in spelling]
             try:
                 return self.tokenizer.apply_chat_template(
                     spelling, tokenize=False, add_generation_prompt=open_reply, **kwargs
@@ -95,17 +139,24 @@ class Chat:
                 failure = error
         raise Unrenderable(failure, messages) from failure
 
-    def encode(self, text: str) -> list[int]:
+    def encode(self, text: str, pictures: Sequence[Picture] = ()) -> list[int]:
         """Adds no special tokens: they are the template's to write, and would otherwise come twice."""
         text.encode()  # a lone surrogate fails here, as a UnicodeError
+        if self.vision and pictures:
+            return self.vision.encode(text.split(_PICTURE), pictures)
         return self.tokenizer.encode(text, add_special_tokens=False, verbose=False)
 
+    def sequence(self, text: str, messages: Sequence[Message]) -> list[int]:
+        """The tokens of `text`, which was rendered from `messages` and starts where they do."""
+        begin = self._adds_bos and not text.startswith(self.tokenizer.bos_token)
+        return [self.tokenizer.bos_token_id] * begin + self.encode(text, pictures_in(messages))
+
     def prompt_tokens(self, messages: Sequence[Message], tools: Any = None) -> list[int]:
-        return self.encode(self.render(messages, tools))
+        return self.sequence(self.render(messages, tools), messages)
 
     def scored_tokens(self, messages: Sequence[Message], tools: Any, pad: int | None) -> list[int]:
         """A conversation up to where transformers reads a reward model: its last token that is not `pad`."""
-        tokens = self.encode(self.render(messages, tools, open_reply=False))
+        tokens = self.sequence(self.render(messages, tools, open_reply=False), messages)
         while len(tokens) > 1 and tokens[-1] == pad:
             tokens.pop()
         return tokens
@@ -123,15 +174,21 @@ class Chat:
             raise BadRow("the chat template leaves out the reply before it.")
         stops = self.tokenizer.convert_ids_to_tokens(self.stop_token_ids) if stopped else ()
         closer = next((stop for stop in stops if text.lstrip().startswith(stop)), "")
-        return self.encode(text[text.index(closer) :])[bool(closer) :]
+        return self.encode(text[text.index(closer) :], pictures_in(observation))[bool(closer) :]
 
     def decode(self, tokens: Sequence[int]) -> str:
         return self.tokenizer.decode(tokens, skip_special_tokens=True, clean_up_tokenization_spaces=False)
 
+    def shown(self, tokens: Sequence[int]) -> str:
+        """All of `tokens` as text for a person, with one mark for each run of a picture's."""
+        runs = groupby(tokens, lambda token: isinstance(token, ImageToken))
+        return "".join(IMAGE_MARK if picture else self.tokenizer.decode(list(run)) for picture, run in runs)
+
     @cached_property
     def fingerprint(self) -> str:
-        """Changes with the vocabulary, the template and its arguments."""
+        """Changes with the vocabulary, the template, its arguments and the processor's settings."""
         parts = [self.tokenizer.get_vocab(), self.tokenizer.chat_template, self._template_kwargs]
+        parts += [self.vision.settings] if self.vision else []
         return hashlib.sha256(json.dumps(parts, sort_keys=True).encode()).hexdigest()[:16]
 
     @cached_property
@@ -173,6 +230,27 @@ def _load_tokenizer(name: str) -> Any:
     return tokenizer
 
 
+def _load_vision(settings: TokenizerSettings, tokenizer: Any) -> "tuple[Vision | None, str | None]":
+    """The processor, or why it cannot be loaded, which matters only once there is a picture."""
+    from transformers.utils import cached_file
+
+    name, wanted, blind = settings.name or "", settings.processor_kwargs or {}, None
+    files = ("preprocessor_config.json", "processor_config.json")
+    try:
+        if any(cached_file(name, file, _raise_exceptions_for_missing_entries=False) for file in files):
+            from coppice.data.vision import Vision
+
+            return Vision.load(name, tokenizer, wanted), None
+    except InputError:
+        raise
+    except Exception as error:
+        blind = f"the processor of {name} cannot be loaded ({' '.join(str(error).split())[:200]})"
+    if wanted:
+        message = f"would change nothing: {blind or f'{name} has no image processor'}. Remove it."
+        raise InputError.at(f"{_KEY}.processor_kwargs", message)
+    return None, blind
+
+
 def _template_text(setting: str) -> str:
     return read_text(setting, f"{_KEY}.chat_template") if setting.endswith(".jinja") else setting
 
@@ -184,8 +262,11 @@ def _as_defaults(arguments: Mapping[str, Any]) -> str:
 
 def _with_bos(template: str, tokenizer: Any) -> str:
     """Our own templates begin as the tokenizer begins any plain text."""
-    adds_bos = tokenizer.encode("a")[:1] == [tokenizer.bos_token_id]
-    return _BOS + template if adds_bos else template
+    return _BOS + template if _adds_bos(tokenizer) else template
+
+
+def _adds_bos(tokenizer: Any) -> bool:
+    return tokenizer.encode("a")[:1] == [tokenizer.bos_token_id]
 
 
 def read_text(path: str, key: str) -> str:

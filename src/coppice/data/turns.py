@@ -49,7 +49,7 @@ class Turns:
     def sequences(self, messages: Sequence[Message], tools: Any, turns: Sequence[int]) -> list[Targets]:
         sequences: list[Targets] = []
         for at in turns:
-            prompt, reply = self._tokens(*self._texts(messages[: at + 1], tools))
+            prompt, reply = self._tokens(messages[:at], *self._texts(messages[: at + 1], tools))
             positions = [*range(len(prompt), len(prompt) + len(reply))]
             if sequences and prompt[: len(sequences[-1].tokens)] == sequences[-1].tokens:
                 positions = [*sequences.pop().positions, *positions]
@@ -121,8 +121,11 @@ class Turns:
             reply = reply.lstrip().removeprefix(opener).lstrip("\n")
         return prompt, reply
 
-    def _tokens(self, prompt_text: str, reply_text: str) -> tuple[list[int], list[int]]:
-        prompt, joint = self._chat.encode(prompt_text), self._chat.encode(prompt_text + reply_text)
+    def _tokens(
+        self, earlier: Sequence[Message], prompt_text: str, reply_text: str
+    ) -> tuple[list[int], list[int]]:
+        prompt = self._chat.sequence(prompt_text, earlier)
+        joint = self._chat.sequence(prompt_text + reply_text, earlier)
         # The model cannot take back a token of its prompt, though the tokenizer may merge it with the next.
         reply = joint[len(prompt) :] if joint[: len(prompt)] == prompt else self._chat.encode(reply_text)
         stops = self._chat.stop_token_ids

@@ -1,0 +1,158 @@
+"""Pictures from wherever a row keeps them, checked, and as a person sees them."""
+
+import binascii
+import os
+import threading
+from base64 import b64decode
+from collections.abc import Iterator, Mapping
+from concurrent.futures import Future
+from contextlib import contextmanager
+from http.client import HTTPException, IncompleteRead
+from io import BytesIO
+from pathlib import Path
+from typing import Any
+from urllib.request import Request, urlopen
+
+import numpy as np
+import xxhash
+from PIL import ExifTags, Image, ImageCms, ImageOps
+
+from coppice.data.files import BadRow
+from coppice.types import Picture
+
+MAX_BYTES = 64 * 2**20
+MAX_PIXELS = 80_000_000
+FETCH_SECONDS = 60
+_FORMATS = ("PNG", "JPEG", "WEBP", "GIF", "BMP", "TIFF", "AVIF", "PPM")
+_QUARTER_TURNS = (5, 6, 7, 8)  # EXIF's orientations that swap width and height
+_TOO_MANY_PIXELS = f"an image has over {MAX_PIXELS // 10**6} million pixels. Scale it down."
+
+
+def picture_of(value: Any, folder: Path = Path()) -> Picture:
+    """From a path relative to `folder`, a URL, a data URI, bytes, a PIL image or `{bytes, path}`."""
+    if isinstance(value, Picture):
+        return value
+    data = _bytes_of(value, folder)
+    if len(data) > MAX_BYTES:
+        raise BadRow(f"an image is over the limit of {MAX_BYTES // 2**20} MB. Scale it down.")
+    with _decoding(), _header(data) as image:
+        if image.format == "PNG":
+            image.verify()  # its checksums tell as much as decoding it, far sooner
+        else:
+            image.draft(None, (1, 1))
+            image.load()
+    return Picture(xxhash.xxh3_128_hexdigest(data), data)
+
+
+def opened(picture: Picture) -> Image.Image:
+    """Upright and in RGB, with anything transparent on white. Of an animation, the first frame."""
+    with _decoding():
+        image = _header(picture.data)
+        _orientation(image)
+        return _as_seen(image)
+
+
+def size_of(picture: Picture) -> tuple[int, int]:
+    """The width and height of `opened(picture)`, without decoding it."""
+    image = _header(picture.data)
+    turned = image.format != "TIFF" and _orientation(image) in _QUARTER_TURNS  # Pillow turns a TIFF itself
+    return (image.height, image.width) if turned else image.size
+
+
+def _orientation(image: Image.Image) -> Any:
+    """As the header gives it, which Pillow then remembers. PNG's own method would decode the file."""
+    return Image.Image.getexif(image).get(ExifTags.Base.Orientation)
+
+
+def _header(data: bytes) -> Image.Image:
+    image = Image.open(BytesIO(data), formats=_FORMATS)
+    if image.width * image.height > MAX_PIXELS:
+        raise BadRow(_TOO_MANY_PIXELS)
+    return image
+
+
+@contextmanager
+def _decoding() -> Iterator[None]:
+    try:
+        yield
+    except BadRow:
+        raise
+    except Image.DecompressionBombError:
+        raise BadRow(_TOO_MANY_PIXELS) from None
+    except Exception as error:  # each decoder fails in ways of its own
+        raise BadRow("an image is broken, or is not a picture. Save it again as PNG or JPEG.") from error
+
+
+def _as_seen(image: Image.Image) -> Image.Image:
+    image = ImageOps.exif_transpose(image)
+    if image.mode[0] in "IF":  # converting would turn all levels above 255 white
+        levels = np.nan_to_num(np.asarray(image, np.float32))
+        scales = {"F": (1, 255, 65535), "I": (255, 65535)}.get(image.mode, (65535,))
+        white = next((scale for scale in scales if levels.max() <= scale), levels.max())
+        image = Image.fromarray((levels * (255 / white)).clip(0).round().astype(np.uint8))
+    elif image.mode == "CMYK" and (profile := image.info.get("icc_profile")):
+        screen = ImageCms.createProfile("sRGB")
+        image = ImageCms.profileToProfile(image, BytesIO(profile), screen, outputMode="RGB") or image
+    elif image.has_transparency_data:
+        image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
+    image = image.convert("RGB")
+    image.info.clear()
+    return image
+
+
+def _bytes_of(value: Any, folder: Path) -> bytes:
+    if isinstance(value, Mapping):  # as `datasets` stores one, or OpenAI names one
+        value = value.get("bytes") or value.get("path") or value.get("url")
+    if isinstance(value, bytes | bytearray):
+        return bytes(value)
+    if isinstance(value, Image.Image):
+        if value.width * value.height > MAX_PIXELS:
+            raise BadRow(_TOO_MANY_PIXELS)
+        with _decoding():
+            _as_seen(value).save(saved := BytesIO(), "PNG", compress_level=1)
+        return saved.getvalue()
+    if not isinstance(value, str | os.PathLike):
+        raise BadRow("an image is not a path, a URL, a data URI, bytes or a PIL image. Give one of those.")
+    if is_url(value):
+        return fetched(str(value))
+    if str(value).startswith("data:"):
+        try:
+            return b64decode(str(value).partition(";base64,")[2])
+        except (binascii.Error, ValueError):
+            raise BadRow("an image's data URI is not base64. Write data:image/png;base64,...") from None
+    path = folder / os.path.expanduser(str(value).removeprefix("file://"))
+    if not os.path.isfile(path):
+        raise BadRow(f"an image file is missing. Give its path from {folder.resolve()}, or in full.")
+    try:
+        with path.open("rb") as file:
+            return file.read(min(path.stat().st_size, MAX_BYTES + 1))
+    except OSError as error:
+        raise BadRow(f"an image file cannot be read ({error.strerror}). Make it readable.") from None
+
+
+def is_url(value: Any) -> bool:
+    return isinstance(value, str) and value[:8].lower().startswith(("http://", "https://"))
+
+
+def fetched(url: str) -> bytes:
+    """In a thread, as a socket's timeout never ends a server that sends a byte now and then."""
+    result: Future[bytes] = Future()
+
+    def fetch() -> None:
+        try:
+            with urlopen(Request(url, headers={"User-Agent": "coppice"}), timeout=FETCH_SECONDS) as reply:
+                data = reply.read(MAX_BYTES + 1)
+                if reply.length and len(data) <= MAX_BYTES:
+                    raise IncompleteRead(b"")
+            result.set_result(data)
+        except (OSError, ValueError, HTTPException) as error:
+            result.set_exception(error)
+
+    threading.Thread(target=fetch, daemon=True).start()
+    try:
+        return result.result(FETCH_SECONDS)
+    except TimeoutError:
+        cause = f"it took over {FETCH_SECONDS} s"
+    except (OSError, ValueError, HTTPException) as error:
+        cause = getattr(error, "reason", type(error).__name__)
+    raise BadRow(f"an image cannot be fetched ({cause}). Check its address, or use a local copy.")

@@ -1,0 +1,78 @@
+"""Messages as a vision-language model's chat template takes them, with content as typed parts."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from coppice.types import IMAGE_MARK, Message, Picture
+
+_IMAGE = {"type": "image"}
+_BEFORE, _AFTER = {"type": "text", "text": "Hello"}, {"type": "text", "text": "there"}
+_JOIN_PARTS = (
+    "{%- set joined = namespace(messages=[], text='') %}"
+    "{%- for message in messages %}"
+    "{%- if message.content is iterable and message.content is not string and message.content is defined %}"
+    "{%- set joined.text = '' %}"
+    "{%- for part in message.content %}"
+    "{%- set joined.text = joined.text + (part.text if part.type == 'text' else PICTURE) %}"
+    "{%- endfor %}"
+    "{%- set joined.messages = joined.messages + [dict(message, content=joined.text)] %}"
+    "{%- else %}{%- set joined.messages = joined.messages + [message] %}{%- endif %}"
+    "{%- endfor %}"
+    "{%- set messages = joined.messages %}{{ '' }}"
+)
+
+
+def pictures_in(messages: Sequence[Message]) -> list[Picture]:
+    return [picture for message in messages for picture in message.get("images") or ()]
+
+
+def in_parts(message: Message, even_text: bool) -> Message:
+    content, pictured = message.get("content"), message.get("images")
+    if not isinstance(content, str) or not (pictured or even_text):
+        return message
+    parts: list[dict[str, str]] = []
+    for text in content.split(IMAGE_MARK) if pictured else [content]:
+        parts += [_IMAGE, {"type": "text", "text": text}] if text or not pictured else [_IMAGE]
+    return {name: value for name, value in message.items() if name != "images"} | {"content": parts[1:]}
+
+
+def replaced(value: Any, old: str, new: str) -> Any:
+    """In all the text that `value` holds."""
+    if isinstance(value, dict):
+        return {name: replaced(item, old, new) for name, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [replaced(item, old, new) for item in value]
+    return value.replace(old, new) if isinstance(value, str) else value
+
+
+def taking_parts(template: str, own: str | None, tokenizer: Any, placeholder: str) -> str:
+    """`template`, made to write pictures as the model's `own` does if it was written for text alone."""
+    if placeholder in _tried(tokenizer, template)([_BEFORE, _IMAGE, _AFTER]):
+        return template
+    render = _tried(tokenizer, own or template)
+    shown, bare = render([_BEFORE, _IMAGE, _AFTER]), render([_BEFORE, _AFTER])
+    start = _alike(shown, bare)
+    end = len(shown) - _alike(shown[start:][::-1], bare[start:][::-1])
+    picture = shown[start:end] if placeholder in shown[start:end] else placeholder
+    return _JOIN_PARTS.replace("PICTURE", repr(picture)) + template
+
+
+def needs_parts(tokenizer: Any) -> bool:
+    """Whether the template loses content that is plain text."""
+    return _BEFORE["text"] not in _tried(tokenizer, tokenizer.get_chat_template())(_BEFORE["text"])
+
+
+def _alike(one: str, other: str) -> int:
+    """The length of their common beginning."""
+    return next((at for at, (a, b) in enumerate(zip(one, other, strict=False)) if a != b), len(other))
+
+
+def _tried(tokenizer: Any, template: str) -> Callable[[Any], str]:
+    def render(content: Any) -> str:
+        try:
+            messages = [{"role": "user", "content": content}]
+            return tokenizer.apply_chat_template(messages, chat_template=template, tokenize=False)
+        except Exception:  # a template is a program, and can fail in any way
+            return ""
+
+    return render

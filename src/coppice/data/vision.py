@@ -1,0 +1,129 @@
+"""What a model's own processor makes of a picture: tensors for the model, and tokens in the text."""
+
+import inspect
+import json
+from collections.abc import Mapping, Sequence
+from difflib import get_close_matches
+from typing import Any, Self
+
+from huggingface_hub.dataclasses import validate_typed_dict
+from PIL import Image
+from transformers import AutoProcessor, processing_utils
+from transformers.video_processing_utils import VideoProcessorMixin
+
+from coppice.data.files import BadRow
+from coppice.data.images import opened, size_of
+from coppice.errors import InputError
+from coppice.types import ImageToken, Picture
+
+_KEY = "policy.tokenizer.processor_kwargs"
+_PER_TOKEN = ("input_ids", "attention_mask", "token_type_ids", "mm_token_type_ids")
+# These change no shape, and are most of the work.
+_SHAPE_ONLY = {"do_rescale": False, "do_normalize": False, "resample": Image.Resampling.NEAREST}
+# A processor checks its video processor against this class, and finds it by name only where torchvision is.
+processing_utils.transformers_module.__dict__.setdefault("VideoProcessorMixin", VideoProcessorMixin)
+
+
+class _KeptVideoSettings(VideoProcessorMixin):
+    """Takes the place of a video processor, which would need torchvision, and saves what it was given."""
+
+    settings: dict[str, Any]
+
+    def to_dict(self) -> dict[str, Any]:
+        return dict(self.settings)
+
+
+class Vision:
+    def __init__(self, processor: Any) -> None:
+        self.processor = processor
+        self.placeholder = str(processor.image_token)  # what a chat template writes for a picture
+        self.token_id: int = processor.image_token_ids[0]
+        self._token = processor.tokenizer.convert_ids_to_tokens(self.token_id)
+        self._by_size: dict[tuple[int, int], str] = {}
+        self._texts: dict[str, str] = {}  # many sizes share one
+
+    @classmethod
+    def load(cls, name: str, tokenizer: Any, settings: Mapping[str, Any]) -> Self:
+        video = _KeptVideoSettings()
+        video.settings = {}
+        parts = {"tokenizer": tokenizer, "video_processor": video}
+        processor = AutoProcessor.from_pretrained(name, trust_remote_code=False, **parts)
+        if "video_processor" in processor.get_attributes():
+            video.settings = video.get_video_processor_dict(name)[0]
+        vision = cls(_configured(processor, settings) if settings else processor)
+        vision._text_for((64, 64))
+        return vision
+
+    def inputs(self, picture: Picture) -> dict[str, Any]:
+        """The processor's tensors for this one picture, without those that have an entry for each token."""
+        made = self.processor(text=[self.placeholder], images=[[opened(picture)]], return_tensors="pt")
+        return {name: tensor for name, tensor in made.items() if name not in _PER_TOKEN}
+
+    def expansion(self, picture: Picture) -> list[int]:
+        """The tokens that the processor makes of this picture's placeholder."""
+        return self._encode(self.text(picture))
+
+    def text(self, picture: Picture) -> str:
+        return self._text_for(size_of(picture))
+
+    def encode(self, texts: Sequence[str], pictures: Sequence[Picture]) -> list[int]:
+        """A picture goes between each two texts. An image token in those stays an ordinary one."""
+        whole, standing = texts[0], [self.token_id] * texts[0].count(self._token)
+        for picture, text in zip(pictures, texts[1:], strict=True):
+            expanded = self.text(picture)
+            count = expanded.count(self._token)
+            whole += expanded + text
+            standing += [ImageToken.of(picture, count)] * count + [self.token_id] * text.count(self._token)
+        each = iter(standing)
+        return [next(each) if token == self.token_id else token for token in self._encode(whole)]
+
+    @property
+    def settings(self) -> str:
+        return json.dumps(self.processor.to_dict(), sort_keys=True, default=str)
+
+    def _encode(self, text: str) -> list[int]:
+        return self.processor.tokenizer.encode(text, add_special_tokens=False, verbose=False)
+
+    def _text_for(self, size: tuple[int, int]) -> str:
+        if size not in self._by_size:
+            try:
+                made = self.processor(
+                    text=[self.placeholder],
+                    images=[[Image.new("RGB", size)]],
+                    return_text_replacement_offsets=True,
+                    **_SHAPE_ONLY,
+                )
+            except Exception as error:
+                reason = str(error).strip().partition("\n")[0].partition(", got")[0]
+                raise BadRow(f"the model's processor refuses an image ({reason}). Resize it.") from error
+            text = made["text_replacement_offsets"][0][0]["replacement"]
+            self._by_size[size] = self._texts.setdefault(text, text)
+        return self._by_size[size]
+
+
+def _configured(processor: Any, settings: Mapping[str, Any]) -> Any:
+    """The processor built again with these settings, so that they are saved with it."""
+    images, parts = processor.image_processor, processor.get_attributes()
+    of_images = images.valid_kwargs.__annotations__.keys() - {"return_tensors", "device"}
+    own = inspect.signature(type(processor)).parameters.keys() - {*parts, "chat_template", "kwargs"}
+    fixed = getattr(processor, "images_kwargs", {})
+    for name, value in settings.items():
+        if name not in of_images | own:
+            known = sorted(of_images | own)
+            options = ", ".join(get_close_matches(name, known, cutoff=0.7) or known)
+            message = f"is not a setting of {type(processor).__name__}. Use one of: {options}."
+            raise InputError.at(f"{_KEY}.{name}", message)
+        if fixed.get(name, value) != value:
+            message = f"cannot be saved: {type(processor).__name__} sets it anew at each call. Remove it."
+            raise InputError.at(f"{_KEY}.{name}", message)
+    kept = processor.to_dict() | {name: getattr(processor, name) for name in (*parts, "chat_template")}
+    try:
+        changes = {name: value for name, value in settings.items() if name in of_images}
+        validate_typed_dict(images.valid_kwargs, changes)
+        kept["image_processor"] = type(images).from_dict(images.to_dict() | changes)
+        processor = type(processor).from_dict(kept | {name: settings[name] for name in own & settings.keys()})
+        processor(text=[processor.image_token], images=[[Image.new("RGB", (64, 64))]])
+    except Exception as error:
+        reason = " ".join(str(error).split())[:300]
+        raise InputError.at(_KEY, f"the processor fails with these ({reason}). Correct them.") from error
+    return processor
