@@ -64,10 +64,15 @@ class Broadcast:
     def share(self, flat: Tensor) -> None:
         options = distributed.BroadcastOptions()
         options.rootRank, options.timeout = 0, SENDING_DEADLINE
-        self._group.broadcast([flat], options).wait()
+        try:
+            self._group.broadcast([flat], options).wait()
+        except RuntimeError:
+            self.close()  # or those who wait for this member would do so until their deadline
+            raise
 
     def close(self) -> None:
-        self._group.abort()
+        if group := vars(self).pop("_group", None):
+            group.abort()  # NCCL's way. gloo hangs up when its group is freed
 
     @torch.no_grad()
     def receive(self, weights: Mapping[str, Tensor]) -> None:
