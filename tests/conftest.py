@@ -8,6 +8,7 @@ import pytest
 from coppice import cli
 from tests.runs import write_recipe, write_supervised
 from tests.tiny import save_tiny_model
+from tests.tiny_vision import save_tiny_vision_model
 
 os.environ.setdefault("OMP_NUM_THREADS", "1")  # each core has a process of tests
 pytest.register_assert_rewrite("tests.runtime.helpers")
@@ -32,6 +33,12 @@ def tiny_model(tmp_path_factory):
 def tiny_folder(tmp_path_factory):
     """Family name -> the folder of its tiny model."""
     return cache(lambda family: save_tiny_model(tmp_path_factory.mktemp(family), family))
+
+
+@pytest.fixture(scope="session")
+def vision_folder(tmp_path_factory):
+    """The same for vision-language models."""
+    return cache(lambda family: save_tiny_vision_model(tmp_path_factory.mktemp(family), family))
 
 
 @pytest.fixture

@@ -118,3 +118,35 @@ def noise(seed, width=20, height=12):
     from PIL import Image
 
     return Image.fromarray(np.random.default_rng(seed).integers(0, 256, (height, width, 3), dtype=np.uint8))
+
+
+def conversations():
+    """A picture, another with the same text, both with text between, and none."""
+    from coppice.data.images import picture_of
+
+    wide, tall = picture_of(noise(0, 40, 16)), picture_of(noise(1, 16, 24))
+    asked = [("<image>What?", [wide]), ("<image>What?", [tall]), ("<image> or <image>?", [wide, tall])]
+    asked = [{"content": text, "images": pictures} for text, pictures in asked] + [{"content": "Why?"}]
+    return [[{"role": "user", **each}] for each in asked]
+
+
+def pictured(chat):
+    """Three replies to each of `conversations`."""
+    from coppice.types import Targets
+
+    replies = [[END], [*range(40, 70), END], [40, 41, 3]]
+    prompts = map(chat.prompt_tokens, conversations())
+    return [Targets(x + y, range(len(x), len(x) + len(y))) for x in prompts for y in replies]
+
+
+def load_seeing(folder, **policy):
+    """The model as Coppice runs it, and its chat."""
+    import torch
+
+    from coppice.config import PolicyConfig
+    from coppice.data import Chat
+    from coppice.models.loading import load_model, read_model_config
+
+    policy = PolicyConfig(model_name=str(folder), tokenizer={"name": str(folder)}, **policy)
+    chat = Chat.load(policy.tokenizer)
+    return load_model(policy, read_model_config(policy), torch.device("cpu"), vision=chat.vision), chat

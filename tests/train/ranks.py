@@ -8,6 +8,7 @@ import torch
 from torch import distributed
 
 from coppice.config import PolicyConfig
+from coppice.data import Chat
 from coppice.models.distribution import Distribution
 from coppice.models.loading import load_model, read_model_config
 from coppice.models.saving import save_model
@@ -17,14 +18,22 @@ from coppice.train.layout import Layout
 from coppice.train.learner import paths_of
 from coppice.train.sharded import ShardedLearner, ShardedOptimizer
 from tests.tiny import tiny_tokenizer
+from tests.tiny_vision import pictured
 from tests.train.lessons import Weighted, groups, sides
 
 RANKS, CPU = 4, torch.device("cpu")
 
 
 def loaded(settings, shrink=None):
-    policy = PolicyConfig(**settings)
-    return policy, load_model(policy, read_model_config(policy), CPU, 0, True, None, shrink)
+    policy = PolicyConfig(**settings, tokenizer={"name": settings["model_name"]})
+    vision = Chat.load(policy.tokenizer).vision
+    return policy, load_model(policy, read_model_config(policy), CPU, 0, True, None, shrink, vision)
+
+
+def sequences_for(policy):
+    """With pictures, so few that some ranks have none."""
+    chat = Chat.load(policy.tokenizer)
+    return groups() + (pictured(chat) if chat.vision else [])
 
 
 def held_numbers(module):
@@ -34,7 +43,7 @@ def held_numbers(module):
 
 
 def work(settings, layouts, out):
-    policy = PolicyConfig(**settings)
+    policy = PolicyConfig(**settings, tokenizer={"name": settings["model_name"]})
     tensor, context = sizes = policy.parallel_sizes
     if (sizes, policy.cpu_offload) not in layouts:
         layouts[sizes, policy.cpu_offload] = Layout(*sizes, policy.cpu_offload, CPU)
@@ -47,8 +56,8 @@ def work(settings, layouts, out):
     _, model = loaded(settings, shrink)
     layout.shard_root(model, "")
     optimizer = ShardedOptimizer(CPU, dict(model.module.named_parameters()), policy, 1)
-    learner, items = ShardedLearner(model, Distribution(), 130, 130), sides(groups())
-    shares = share_out(paths_of(groups()), RANKS // (tensor * context))
+    learner, items = ShardedLearner(model, Distribution(), 130, 130), sides(sequences_for(policy))
+    shares = share_out(paths_of(sequences_for(policy)), RANKS // (tensor * context))
     own = [items[at] for at in shares[distributed.get_rank() // (tensor * context)]]
     model.module.get_input_embeddings().register_forward_pre_hook(lambda _, x: tokens.append(x[0].numel()))
     norms = []

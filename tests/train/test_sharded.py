@@ -16,8 +16,9 @@ from coppice.train.learner import Learner
 from coppice.train.optimizer import Optimizer
 from tests.runs import ROOT
 from tests.tiny import FAST, save_tiny_model
+from tests.tiny_vision import VISION_FAMILIES, save_tiny_vision_model
 from tests.train.lessons import Weighted, groups, sides
-from tests.train.ranks import RANKS, loaded
+from tests.train.ranks import RANKS, loaded, sequences_for
 
 pytestmark = pytest.mark.xdist_group("many processes")
 LORA = {"lora_cfg": {"enabled": True, "dim": 2}}
@@ -40,15 +41,19 @@ CASES = {
     "dropout": ("llama", 2, 1, {"lora_cfg": LORA["lora_cfg"] | {"dropout": 0.001}}, {}),
     "stored-in-bfloat16": ("gemma3_text", 2, 1, {}, {"dtype": "bfloat16"}),
     "deep-bfloat16": ("llama", 1, 1, {}, {"dtype": "bfloat16", **DEEP}),
+    "pictures-data": ("llava", 1, 1, {}, {}),
+    "pictures-both": ("qwen3_vl", 2, 2, {}, {}),
+    "pictures-lora": ("gemma3", 1, 2, LORA, {}),
 }
 
 
 @pytest.fixture(scope="module")
 def folder(tmp_path_factory):
     folder = tmp_path_factory.mktemp("ranks")
+    save = {False: save_tiny_model, True: save_tiny_vision_model}
     cases = {
         name: {
-            "model_name": str(save_tiny_model(folder / f"{name}-base", family, **changes)),
+            "model_name": str(save[family in VISION_FAMILIES](folder / f"{name}-base", family, **changes)),
             "optimizer": {"kwargs": {"lr": 0.01, "eps": 0.01}},
             "dtensor_cfg": {"tensor_parallel_size": tensor, "context_parallel_size": context, **more},
         }
@@ -78,7 +83,7 @@ def test_gradients_norms_and_what_is_saved_equal_those_of_one_process(folder, na
     (policy, model), theirs = alone(folder, name), found(folder, name)
     optimizer, norms = Optimizer(dict(model.module.named_parameters()), policy, 1), []
     for _ in range(2):
-        Learner(model, Distribution(), 4096, 4096).learn(sides(groups()), Weighted(1))
+        Learner(model, Distribution(), 4096, 4096).learn(sides(sequences_for(policy)), Weighted(1))
         gradients = {key: x.grad.clone() for key, x in model.module.named_parameters() if x.requires_grad}
         norms.append(optimizer.step())
     assert theirs["norms"] == pytest.approx(norms, rel=1e-4)

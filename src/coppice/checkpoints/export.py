@@ -20,7 +20,7 @@ _CARD = """---
 The {weights} after step {step} of {algorithm}, in float32. To load them:
 
     model = {loader}.from_pretrained(folder{labels})
-    tokenizer = AutoTokenizer.from_pretrained(folder)
+    {reader}.from_pretrained(folder)
 
 {sections}"""
 
@@ -88,9 +88,14 @@ def _card(checkpoint: Checkpoint, adapter: bool) -> str:
     # The typed keys alone: a card gets published, and ignored blocks such as `env_vars` can hold secrets.
     settings = {k: v for k, v in recipe.config.in_use().items() if k not in ("logger", "checkpointing")}
     scores = recipe.config.policy.reward_model_cfg.enabled
+    task, head = (
+        ("text-classification", "SequenceClassification") if scores else ("text-generation", "CausalLM")
+    )
+    if sees := "processor_config.json" in checkpoint.model_files and not scores:
+        task, head = "image-text-to-text", "" if adapter else "ImageTextToText"
     header = {
         "library_name": "peft" if adapter else "transformers",
-        "pipeline_tag": "text-classification" if scores else "text-generation",
+        "pipeline_tag": task,
         "tags": ["coppice"],
     }
     if manifest.identity["policy.model_name"] == base and re.fullmatch(r"[\w.-]+(/[\w.-]+)?", base):
@@ -109,7 +114,8 @@ def _card(checkpoint: Checkpoint, adapter: bool) -> str:
     return _CARD.format(
         header=yaml.safe_dump(header),
         weights="LoRA adapters" if adapter else "weights",
-        loader=f"Auto{'Peft' * adapter}ModelFor{'SequenceClassification' if scores else 'CausalLM'}",
+        loader=f"Auto{'Peft' * adapter}Model{'For' * bool(head)}{head}",
+        reader="processor = AutoProcessor" if sees else "tokenizer = AutoTokenizer",
         labels=", num_labels=1" * (adapter and scores),
         step=manifest.step,
         algorithm=recipe.algorithm.upper(),

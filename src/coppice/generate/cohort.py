@@ -64,6 +64,7 @@ class Cohort:
         self.owners = owners
         self.generated = 0  # the columns of `replies` that are filled, a row's padding included
         self.padding = [0] * len(owners)
+        self.shifts = [0] * len(owners)  # from a row's index to its position, after pictures
         self._held: list[Held | None] = [None] * len(lengths)  # copies of the prompts, for later turns
         self._own_mask: Tensor | None = None
         self.prompts, self.replies = Store(), Store()
@@ -120,7 +121,7 @@ class Cohort:
         """Compute the tokens that end these rows, and return each row's last state. [rows, width]"""
         ends, bounds = self.positions(), list(accumulate(map(len, added.values()), initial=0))
         positions = self.model.tensor(
-            [at for row, x in added.items() for at in range(ends[row] - len(x), ends[row])]
+            [self.shifts[row] + at for row, x in added.items() for at in range(ends[row] - len(x), ends[row])]
         )
 
         @cache
@@ -169,6 +170,7 @@ class Cohort:
             self.lengths = [self.lengths[prompt] for prompt in prompts]
             self._held, self.padding = [self._held[x] for x in prompts], [self.padding[row] for row in rows]
             self.owners = [prompts.index(owner) for owner in owners]
+            self.shifts = [self.shifts[row] for row in rows]
             self._masks, self._folds = {}, {}
         return rows
 

@@ -14,6 +14,7 @@ from coppice.generate.cohort import Cohort
 from coppice.generate.past import Held, Past
 from coppice.models.language_model import StockModel, TreeModel
 from coppice.models.tree import Path
+from coppice.models.vision import View
 
 PREFILL_TOKENS = 2048
 # Products gain nothing from a larger batch, while its logits and the wait for a first reply go on growing.
@@ -97,6 +98,7 @@ class TreeDecoder:
             return self._resume(forks)
         owners = [index for index, fork in enumerate(forks) for _ in range(fork.rows)]
         cohort = Cohort(self.model, [len(fork.prompt) for fork in forks], owners)
+        cohort.shifts = [shift for fork in forks for shift in [self.model.shift(fork.prompt)] * fork.rows]
         states: dict[int, Tensor] = {}
         paths = [Path(fork.prompt, [len(fork.prompt) - 1]) for fork in forks]
         for prefill in self.model.passes(paths, PREFILL_TOKENS, keep=True):
@@ -109,6 +111,7 @@ class TreeDecoder:
         pasts = [fork.past for fork in forks if fork.past]
         added = [fork.prompt[past.tokens :] for fork, past in zip(forks, pasts, strict=True)]
         cohort = Cohort.resuming(self.model, pasts, [*map(len, added)])
+        cohort.shifts = [self.model.shift(fork.prompt) for fork in forks]
         self.limits[cohort] = cohort.generated + max(fork.limit for fork in forks)
         passes: dict[int, dict[int, Sequence[int]]] = {}
         for row, end in enumerate(accumulate(map(len, added))):
@@ -143,7 +146,9 @@ class TreeDecoder:
             ]
             return torch.cat(parts)[None]
 
-        positions = [position for cohort in self.limits for position in cohort.positions()]
+        positions = [
+            at + shift for x in self.limits for at, shift in zip(x.positions(), x.shifts, strict=True)
+        ]
         states = self.model.forward(self.model.tensor(tokens), self.model.tensor(positions), attention)
         for cohort in self.limits:
             cohort.advance()
@@ -177,7 +182,9 @@ class StockDecoder:
     def admit(self, forks: Sequence[Fork]) -> Tensor:
         (fork,) = forks
         self.live, self.cache, self.rows, self.length = list(range(fork.rows)), None, fork.rows, 0
-        return self._forward(self.model.tensor([fork.prompt] * fork.rows))
+        logits = self._forward([fork.prompt] * fork.rows, self.model.view())
+        self.length += self.model.shift(fork.prompt)
+        return logits
 
     def past(self, row: int) -> Past | None:
         return None
@@ -188,15 +195,14 @@ class StockDecoder:
         return order
 
     def step(self, tokens: list[int]) -> Tensor:
-        column = self.model.tensor([[0]] * self.rows)
-        column[self.live, 0] = self.model.tensor(tokens)
-        return self._forward(column)[self.live]
+        given = dict(zip(self.live, tokens, strict=True))
+        return self._forward([[given.get(row, 0)] for row in range(self.rows)])[self.live]
 
-    def _forward(self, tokens: Tensor) -> Tensor:
+    def _forward(self, rows: Sequence[Sequence[int]], view: View | None = None) -> Tensor:
         arguments = {self.cache_name: self.cache}
         if "position_ids" in self.model.arguments:
-            positions = self.model.tensor(range(self.length, self.length + tokens.shape[1]))
-            arguments["position_ids"] = positions.expand_as(tokens)
-        output = self.model.forward(tokens, 1, use_cache=True, **arguments)
-        self.cache, self.length = getattr(output, self.cache_name), self.length + tokens.shape[1]
+            positions = self.model.tensor(range(self.length, self.length + len(rows[0])))
+            arguments["position_ids"] = positions.expand(len(rows), -1)
+        output = self.model.forward(rows, 1, view, use_cache=True, **arguments)
+        self.cache, self.length = getattr(output, self.cache_name), self.length + len(rows[0])
         return output.logits[:, -1]

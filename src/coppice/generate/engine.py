@@ -152,6 +152,7 @@ class Sampling:
     def add(self, requests: Iterable[tuple[int, Request]]) -> None:
         """They go ahead of those that wait, longest prompt first, so that neighbours are alike."""
         forks, members = [], []
+        requests = ((number, _resumable(request)) for number, request in requests)
         ordered = sorted(requests, key=lambda x: (not x[1].past, -len(x[1].prompt)))
         for (prompt, limit, past), alike in groupby(
             ordered, lambda x: (x[1].prompt, x[1].max_new_tokens, x[1].past)
@@ -205,6 +206,12 @@ class Sampling:
             yield _Row(
                 number, index, request.prompt, request.max_new_tokens, random, stopping, request.continues
             )
+
+
+def _resumable(request: Request) -> Request:
+    """Only a whole prompt can bring pictures."""
+    added = request.prompt[request.past.tokens :] if request.past else ()
+    return replace(request, past=None) if min(added, default=0) < 0 else request
 
 
 def draw(probabilities: Tensor, uniforms: Tensor) -> Tensor:

@@ -51,10 +51,16 @@ AttentionInterface.register(IMPLEMENTATION, _dispatch)
 
 
 class TreeAttention:
-    """Each token sees its ancestors: the held trunk in `past`, and its own line through the tree."""
+    """Each token sees its ancestors: the held trunk in `past`, and its own line through the tree.
 
-    def __init__(self, tree: Tree, past: KeysValues, keep: bool, device: torch.device) -> None:
+    With `both_ways`, a picture's tokens also see those of it that come later.
+    """
+
+    def __init__(
+        self, tree: Tree, past: KeysValues, keep: bool, device: torch.device, both_ways: bool = False
+    ) -> None:
         self.tree = tree
+        self.pictures = tree.pictures() if both_ways else []
         self.positions = torch.as_tensor(tree.positions, device=device)
         self.past = past
         self.keep = keep
@@ -68,16 +74,15 @@ class TreeAttention:
             value = torch.cat([self.past[layer][1], value], 2)
         if self.keep:
             self.kept[layer] = key, value
-        return _JoinedBlocks.apply(query, key, value, scale, _Blocks(self.tree, self.positions, window))
+        return _JoinedBlocks.apply(query, key, value, scale, _Blocks(self, window))
 
 
 class _Blocks:
     """A tree's attention as (queries, keys, mask, causal): a node's keys meet it and all its descendants."""
 
-    def __init__(self, tree: Tree, positions: Tensor, window: int | None) -> None:
-        self.tree = tree
-        self.positions = positions
-        self.window = window if window and tree.positions.max() >= window else None
+    def __init__(self, attention: TreeAttention, window: int | None) -> None:
+        self.tree, self.positions, self.pictures = attention.tree, attention.positions, attention.pictures
+        self.window = window if window and self.tree.positions.max() >= window else None
 
     def each(self, dtype: torch.dtype) -> Iterator[tuple[slice, slice, Tensor | None, bool]]:
         held = self.tree.held
@@ -91,6 +96,9 @@ class _Blocks:
                 mask = kernels.hide((distance < 0) | (distance >= self.window), dtype)
             causal = mask is None and queries.start == keys.start
             yield slice(queries.start - held, queries.stop - held), keys, mask, causal
+        for span in self.pictures:
+            mask = kernels.hide(self.positions[span, None] >= self.positions[span], dtype)
+            yield slice(span.start - held, span.stop - held), span, mask, False
 
 
 class _JoinedBlocks(torch.autograd.Function):

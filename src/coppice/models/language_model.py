@@ -3,9 +3,9 @@
 import inspect
 import operator
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import nullcontext
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
 
@@ -15,10 +15,13 @@ from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 from transformers.modeling_layers import GradientCheckpointingLayer
 
+from coppice.errors import InputError
 from coppice.models.activations import lean_activations
 from coppice.models.attention import Attention, KeysValues, TreeAttention
+from coppice.models.held import backward_through, detached
 from coppice.models.products import Products
 from coppice.models.tree import Path, Trunk, build_tree, plan_passes
+from coppice.models.vision import Features, Shown, Sight, View, batches
 
 
 @dataclass(frozen=True)
@@ -39,8 +42,14 @@ def saved_as_scorer(config: Any) -> bool:
     return any(map(is_scorer, config.architectures or ()))
 
 
-def layers_of(module: Any) -> list[Any]:
-    return [layer for layer in module.modules() if isinstance(layer, GradientCheckpointingLayer)]
+def layers_of(module: Any, tower: bool = False) -> list[Any]:
+    """The language model's, and with `tower` those of any vision tower too."""
+    holder = module if tower else decoder_of(module)
+    return [layer for layer in holder.modules() if isinstance(layer, GradientCheckpointingLayer)]
+
+
+def decoder_of(module: Any) -> Any:
+    return module.get_decoder() if hasattr(module.config, "vision_config") else module.base_model
 
 
 class LanguageModel(ABC):
@@ -59,17 +68,61 @@ class LanguageModel(ABC):
         self.context: Any = None  # the mesh of the ranks that share a pass's tokens
         self.scores = is_scorer(type(module).__name__)  # its head gives one number, in place of logits
         self.adapters: Any = None  # peft's model around `module`, under LoRA
+        self.processor: Any = None  # of pictures, to be saved with it
+        self.sight: Sight | None = None
+        self.blindness = "it has no vision tower, or no processor"  # why it has no `sight`
 
-    @abstractmethod
-    def passes(self, paths: Sequence[Path], budget: int, together: int = 1) -> Iterator[Pass]:
+    def passes(
+        self, paths: Sequence[Path], budget: int, together: int = 1, keep: bool = False
+    ) -> Iterator[Pass]:
         """Cover the paths in passes of about `budget` tokens. To train, run each one's backward in turn.
 
-        Each run of `together` paths, such as a pair, is finished by a single pass.
+        Each run of `together` paths, such as a pair, is finished by a single pass. With `keep`, a pass
+        on a tree also returns its keys and values.
         """
+        for batch in self._batches(paths, budget, together):
+            view = self.view()
+            for done in self._passes([paths[index] for index in batch], budget, together, keep, view):
+                yield replace(done, indices=[batch[index] for index in done.indices])
+            if view:
+                view.close()
 
-    @abstractmethod
     def count_passes(self, paths: Sequence[Path], budget: int, together: int = 1) -> int:
         """How many there would be, with no trunks."""
+        parts = ([paths[index] for index in batch] for batch in self._batches(paths, budget, together))
+        return sum(self._count_passes(part, budget, together) for part in parts)
+
+    def view(self) -> View | None:
+        return View(self.sight, hold=self.trunks) if self.sight else None
+
+    def shift(self, prompt: Sequence[int]) -> int:
+        """What to add to the index of a token after this prompt, to get its position."""
+        return self.sight.shift(prompt) if self.sight else 0
+
+    def show(
+        self, view: View | None, sequences: Sequence[Sequence[int]], offsets: Sequence[np.ndarray], held: int
+    ) -> Shown | None:
+        """None where the tokens and their indices will do."""
+        if all(min(tokens) >= 0 for tokens in sequences):
+            return None
+        if view is None:
+            message = f"cannot be shown pictures: {self.blindness}. Name another model."
+            raise InputError.at("policy.model_name", f"{self.module.name_or_path} {message}")
+        with self.autocast():
+            return view.show(sequences, offsets, held)
+
+    def _batches(self, paths: Sequence[Path], budget: int, together: int) -> Iterable[Sequence[int]]:
+        if self.sight is None:
+            return [range(len(paths))]
+        return batches(self.sight, [path.tokens for path in paths], budget, together)
+
+    @abstractmethod
+    def _passes(
+        self, paths: Sequence[Path], budget: int, together: int, keep: bool, view: View | None
+    ) -> Iterator[Pass]: ...
+
+    @abstractmethod
+    def _count_passes(self, paths: Sequence[Path], budget: int, together: int) -> int: ...
 
     @abstractmethod
     def head(self, states: Tensor) -> Tensor:
@@ -82,7 +135,7 @@ class LanguageModel(ABC):
     def checkpoint_activations(self) -> None:
         """From now on keep only each layer's input, and run the layer again in the backward pass."""
         self.checkpointing = True
-        for layer in layers_of(self.module):
+        for layer in layers_of(self.module, tower=True):
             layer.forward = partial(checkpoint, layer.forward, use_reentrant=False)
 
     def allocate_gradients(self) -> None:
@@ -106,33 +159,47 @@ class StockModel(LanguageModel):
         self.reason = reason
         self.arguments = inspect.signature(module.forward).parameters
 
-    def passes(self, paths: Sequence[Path], budget: int, together: int = 1) -> Iterator[Pass]:
+    def _passes(
+        self, paths: Sequence[Path], budget: int, together: int, keep: bool, view: View | None
+    ) -> Iterator[Pass]:
         for first in range(0, len(paths), together):
             indices = list(range(first, first + together))
-            yield Pass(indices, torch.cat([self._wanted(paths[index]) for index in indices]))
+            yield Pass(indices, torch.cat([self._wanted(paths[index], view) for index in indices]))
 
-    def count_passes(self, paths: Sequence[Path], budget: int, together: int = 1) -> int:
+    def _count_passes(self, paths: Sequence[Path], budget: int, together: int) -> int:
         return len(paths) // together
 
-    def _wanted(self, path: Path) -> Tensor:
-        tokens, from_end = self.tensor([path.tokens]), self.tensor(path.wanted) - len(path.tokens)
+    def _wanted(self, path: Path, view: View | None) -> Tensor:
+        from_end = self.tensor(path.wanted) - len(path.tokens)
         if not self.scores:
-            return self.forward(tokens, len(path.tokens) - path.wanted[0], use_cache=False).logits[
-                0, from_end
-            ]
+            tail = len(path.tokens) - path.wanted[0]
+            return self.forward([path.tokens], tail, view, use_cache=False).logits[0, from_end]
+        states = self._run(self.module.base_model, [path.tokens], view, use_cache=False).last_hidden_state
         with self.autocast():
-            states = self.module.base_model(input_ids=tokens, use_cache=False).last_hidden_state
             return self.module.score(states[0, from_end])
 
     def head(self, states: Tensor) -> Tensor:
         return states
 
-    def forward(self, tokens: Tensor, tail: int, **arguments: Any) -> Any:
-        """The stock output, with logits for at least the last `tail` positions."""
+    def forward(self, rows: Sequence[Sequence[int]], tail: int, view: View | None, **arguments: Any) -> Any:
+        """The stock output, with logits for at least the last `tail` positions.
+
+        Rows that have pictures are all the same.
+        """
         if "logits_to_keep" in self.arguments:
             arguments["logits_to_keep"] = tail
+        return self._run(self.module, rows, view, **arguments)
+
+    def _run(self, model: Any, rows: Sequence[Sequence[int]], view: View | None, **arguments: Any) -> Any:
+        shown = self.show(view, rows[:1], [np.arange(len(rows[0]))], 0)
         with self.autocast():
-            return self.module(input_ids=tokens, **arguments)
+            if not (shown and self.sight):
+                return model(input_ids=self.tensor(rows), **arguments)
+            tokens = self.tensor(shown.tokens).expand(len(rows), -1)
+            arguments["position_ids"] = _position_ids(self.tensor(shown.positions), len(rows))
+            if self.sight.type_name:
+                arguments[self.sight.type_name] = (tokens < 0).long()
+            return self.sight.run(model, tokens, shown.features, **arguments)
 
 
 class TreeModel(LanguageModel):
@@ -140,7 +207,7 @@ class TreeModel(LanguageModel):
 
     def __init__(self, module: Any, dtype: torch.dtype) -> None:
         super().__init__(module, dtype)
-        self.backbone = module.base_model
+        self.backbone = decoder_of(module)
         self.output_layer = module.score if self.scores else module.get_output_embeddings()
         sample = [Path([0, 0], [1])]
         with torch.no_grad():
@@ -148,64 +215,63 @@ class TreeModel(LanguageModel):
             layers = next(self.passes(sample, 2, keep=True)).keys_values.values()
         self.cache_bytes_per_token = sum(key.nbytes + value.nbytes for key, value in layers) // 2
 
-    def passes(
-        self, paths: Sequence[Path], budget: int, together: int = 1, keep: bool = False
+    def _passes(
+        self, paths: Sequence[Path], budget: int, together: int, keep: bool, view: View | None
     ) -> Iterator[Pass]:
-        """With `keep`, each pass also returns its keys and values."""
-
         def walk(plan: list[Trunk | list[int]], past: KeysValues, held: int) -> Iterator[Pass]:
             for piece in plan:
                 if isinstance(piece, Trunk):
-                    attention = TreeAttention(build_tree([piece.tokens], held), past, True, self.device)
-                    self._forward_tree(attention)
-                    # Branches add their gradients to detached copies, and the trunk's backward runs once.
-                    leaves = {
-                        layer: (_leaf(key), _leaf(value)) for layer, (key, value) in attention.kept.items()
-                    }
-                    yield from walk(piece.branches, leaves, len(piece.tokens))
-                    _backward_through(attention.kept, leaves)
+                    kept = self._forward_tree([piece.tokens], past, held, True, view)[1].kept
+                    copies = detached(kept)
+                    yield from walk(piece.branches, copies, len(piece.tokens))
+                    backward_through(kept, copies)
+                    kept.clear()
                 else:
-                    tree = build_tree([paths[index].tokens for index in piece], held)
-                    attention = TreeAttention(tree, past, keep, self.device)
-                    wanted = [
-                        at[list(paths[index].wanted)] for index, at in zip(piece, tree.offsets, strict=True)
-                    ]
-                    states = self._forward_tree(attention)[self.tensor(np.concatenate(wanted) - held)]
-                    yield Pass(piece, states, attention.kept, tree.offsets)
+                    sequences = [paths[index].tokens for index in piece]
+                    states, attention = self._forward_tree(sequences, past, held, keep, view)
+                    offsets = attention.tree.offsets
+                    wanted = [at[list(paths[index].wanted)] for index, at in zip(piece, offsets, strict=True)]
+                    states = states[self.tensor(np.concatenate(wanted) - held)]
+                    yield Pass(piece, states, attention.kept, offsets)
 
         return walk(plan_passes(paths, budget, together, self.trunks), {}, 0)
 
-    def count_passes(self, paths: Sequence[Path], budget: int, together: int = 1) -> int:
+    def _count_passes(self, paths: Sequence[Path], budget: int, together: int) -> int:
         return len(plan_passes(paths, budget, together, trunks=False))
 
     def head(self, states: Tensor) -> Tensor:
         with self.autocast():
             return self.output_layer(states)
 
-    def forward(self, tokens: Tensor, positions: Tensor, attention: Attention) -> Tensor:
-        """[tokens], [tokens] -> [tokens, width]"""
+    def forward(
+        self, tokens: Tensor, positions: Tensor, attention: Attention, features: Features | None = None
+    ) -> Tensor:
+        """[tokens], [tokens] -> [tokens, width]. With `features`, they are as `Shown` has them."""
+        arguments = {"position_ids": _position_ids(positions, 1), "use_cache": False}
         with self.autocast():
-            output = self.backbone(
-                input_ids=tokens[None],
-                position_ids=positions[None],
-                use_cache=False,
-                coppice_attention=attention,
-            )
+            if features and self.sight:
+                base = self.module.base_model
+                output = self.sight.run(
+                    base, tokens[None], features, **arguments, coppice_attention=attention
+                )
+            else:
+                output = self.backbone(input_ids=tokens[None], **arguments, coppice_attention=attention)
         return output.last_hidden_state[0]
 
-    def _forward_tree(self, attention: TreeAttention) -> Tensor:
-        tree = attention.tree
+    def _forward_tree(
+        self, sequences: Sequence[Sequence[int]], past: KeysValues, held: int, keep: bool, view: View | None
+    ) -> tuple[Tensor, TreeAttention]:
+        tree = build_tree(sequences, held)
+        attention = TreeAttention(tree, past, keep, self.device, bool(self.sight and self.sight.both_ways))
         with nullcontext() if self.checkpointing else lean_activations():
-            return self.forward(self.tensor(tree.tokens), attention.positions[tree.held :], attention)
+            shown = self.show(view, sequences, tree.offsets, held) or Shown(
+                tree.tokens, tree.positions[held:]
+            )
+            tokens, positions = self.tensor(shown.tokens), self.tensor(shown.positions)
+            return self.forward(tokens, positions, attention, shown.features), attention
 
 
-def _leaf(tensor: Tensor) -> Tensor:
-    return tensor.detach().requires_grad_(tensor.requires_grad)
-
-
-def _backward_through(kept: KeysValues, leaves: KeysValues) -> None:
-    pairs = [pair for layer in leaves for pair in zip(kept[layer], leaves[layer], strict=True)]
-    if reached := [(tensor, leaf.grad) for tensor, leaf in pairs if leaf.grad is not None]:
-        tensors, gradients = zip(*reached, strict=True)
-        torch.autograd.backward(tensors, gradients)
-    kept.clear()
+def _position_ids(positions: Tensor, rows: int) -> Tensor:
+    """[tokens] -> [rows, tokens], and [tokens, axes] -> [axes, rows, tokens]"""
+    by_axis = positions.movedim(0, -1).unsqueeze(-2)
+    return by_axis.expand(*by_axis.shape[:-2], rows, -1)

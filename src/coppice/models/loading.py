@@ -10,7 +10,7 @@ from typing import Any
 import torch
 import transformers
 from safetensors import SafetensorError
-from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForSequenceClassification, AutoTokenizer
+from transformers import AutoConfig, AutoTokenizer
 
 from coppice.config import PolicyConfig
 from coppice.errors import InputError, Problem
@@ -26,6 +26,7 @@ from coppice.models.lora import (
 )
 from coppice.models.mapped import layer_by_layer, load_mapped, outside_layers, own
 from coppice.models.probe import wrap
+from coppice.models.vision import tower_parameters
 
 # Tokenizers of one family differ in a few special tokens at most.
 SAME_VOCABULARY = 0.95
@@ -59,7 +60,7 @@ def stored_config(name: str) -> Any:
 def read_model_config(policy: PolicyConfig) -> Any:
     """The model's transformers config with the recipe's overrides. Loads no weights."""
     config = stored_config(policy.model_name)
-    if type(config) not in transformers.MODEL_FOR_CAUSAL_LM_MAPPING:
+    if not (has_tower(config) or type(config) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING):
         message = f"{policy.model_name} is a {config.model_type} model. Name a causal language model."
         raise InputError.at("policy.model_name", message)
     _fit_head(policy, config)
@@ -138,11 +139,13 @@ def load_model(
     adapted: bool = False,
     saved: Path | None = None,
     shrink: Callable[[Any, Any], None] | None = None,
+    vision: Any = None,
 ) -> LanguageModel:
     """The model with float32 weights, in evaluation mode for good: dropout would part sampler and trainer.
 
     `seed` draws what is new: a reward model's head, and with `adapted` the recipe's LoRA, if it has any.
     `saved` is a checkpoint of it. `shrink` gets the module and each layer, before the next is in memory.
+    `vision` is the chat's.
     """
     source = str(saved) if saved and not policy.lora else policy.model_name
     with torch.random.fork_rng(devices=[]):
@@ -160,9 +163,11 @@ def load_model(
     for name, parameter in module.named_parameters():
         if policy.freeze_moe_router and name.split(".")[-2] in ("gate", "router"):
             parameter.requires_grad_(False)
+    for parameter in tower_parameters(module) if policy.freeze_vision_tower else ():
+        parameter.requires_grad_(False)
     with layer_by_layer(module, device):
-        model = wrap(module, compute_dtype(policy, device), policy.generation.max_model_len)
-    model.adapters = adapters
+        model = wrap(module, compute_dtype(policy, device), policy.generation.max_model_len, vision)
+    model.adapters, model.processor = adapters, vision and vision.processor
     if shrink:
         for layer in layers_of(module):
             own(layer.parameters(), device)
@@ -183,13 +188,13 @@ def load_module(name: str, config: Any, scores: bool, mapped: bool = False) -> A
             module.generation_config = transformers.GenerationConfig.from_pretrained(name)
         return module
     load = partial(_from_pretrained, name, config, scores)
-    return load_mapped(name, config, _auto(scores), load) if mapped else load(torch.float32)
+    return load_mapped(name, config, _auto(config, scores), load) if mapped else load(torch.float32)
 
 
 def _from_pretrained(name: str, config: Any, scores: bool, dtype: torch.dtype) -> Any:
     try:
         with torch.random.fork_rng(devices=[]):
-            module, report = _auto(scores).from_pretrained(
+            module, report = _auto(config, scores).from_pretrained(
                 name,
                 config=copy.deepcopy(config),
                 dtype=dtype,
@@ -222,7 +227,7 @@ def base_of(adapter: str | Path) -> str:
 def count_parameters(policy: PolicyConfig, config: Any) -> tuple[int, int]:
     """The model's, and those that training would add under LoRA. Checks LoRA's layers, with no weights."""
     with torch.device("meta"):
-        module = _auto(policy.reward_model_cfg.enabled).from_config(copy.deepcopy(config))
+        module = _auto(config, policy.reward_model_cfg.enabled).from_config(copy.deepcopy(config))
     if (lora := policy.lora) is None:
         return module.num_parameters(), 0
     ranks = sum(lora.dim * sum(layer.weight.shape) for layer in choose_layers(module, policy, lora).values())
@@ -230,8 +235,19 @@ def count_parameters(policy: PolicyConfig, config: Any) -> tuple[int, int]:
     return module.num_parameters(), ranks + lora.train_embeddings * sum(end.numel() for end in ends)
 
 
-def _auto(scores: bool) -> Any:
-    return AutoModelForSequenceClassification if scores else AutoModelForCausalLM
+def has_tower(config: Any) -> bool:
+    writes = (
+        type(config) in transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING and not config.is_encoder_decoder
+    )
+    return writes and hasattr(config, "vision_config")
+
+
+def _auto(config: Any, scores: bool) -> Any:
+    if scores:
+        return transformers.AutoModelForSequenceClassification
+    return (
+        transformers.AutoModelForImageTextToText if has_tower(config) else transformers.AutoModelForCausalLM
+    )
 
 
 def _has_setting(config: Any, name: str) -> bool:

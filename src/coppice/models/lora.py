@@ -14,7 +14,9 @@ from torch import nn
 
 from coppice.config import LoraConfig, PolicyConfig
 from coppice.errors import InputError, Problem
+from coppice.models.language_model import decoder_of
 from coppice.models.products import LINEAR_LAYERS, Adapter, plain_forward
+from coppice.models.vision import tower_parameters
 
 SETTINGS, WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
 MERGED = "merged"  # beside those, the folder with the config of the model that merging gives
@@ -37,7 +39,7 @@ def choose_layers(module: Any, policy: PolicyConfig, lora: LoraConfig) -> dict[s
     head = module.get_output_embeddings() or getattr(module, "score", None)
     tied = head is not None and head.weight is module.get_input_embeddings().weight
     linear = {name: layer for name, layer in module.named_modules() if type(layer) in LINEAR_LAYERS}
-    if tied and lora.train_embeddings and not hasattr(module.base_model, "embed_tokens"):
+    if tied and lora.train_embeddings and not hasattr(decoder_of(module), "embed_tokens"):
         message = f"peft would untie the embeddings of {policy.model_name}. Turn this off, or LoRA."
         raise InputError.at(f"{policy.lora_key}.train_embeddings", message)
     if tied or lora.train_embeddings or not lora.targets or policy.reward_model_cfg.enabled:
@@ -53,11 +55,13 @@ def choose_layers(module: Any, policy: PolicyConfig, lora: LoraConfig) -> dict[s
         if not any(_matches(name, pattern) for name in linear)
     ]:
         raise InputError(problems)
+    frozen = set(tower_parameters(module) if policy.freeze_vision_tower else ())
     chosen = {
         name: layer
         for name, layer in linear.items()
         if any(_matches(name, pattern) for pattern in lora.targets or ["*"])
         and not any(_matches(name, pattern) for pattern in lora.exclude_modules)
+        and layer.weight not in frozen
     }
     if not chosen:
         raise InputError.at(f"{policy.lora_key}.exclude_modules", f"leaves no layer to train. {offered}")
@@ -78,8 +82,10 @@ def add_adapters(module: Any, policy: PolicyConfig, lora: LoraConfig) -> Any:
     ends = (module.get_input_embeddings(), module.get_output_embeddings())
     whole = [name for name, layer in module.named_modules() if lora.train_embeddings and layer in ends]
     tied = len(whole) == 2 and ends[0].weight is ends[1].weight
+    task = None if tower_parameters(module) else "CAUSAL_LM"  # with none, peft records the model's class
+    task = "SEQ_CLS" if policy.reward_model_cfg.enabled else task
     settings = peft.LoraConfig(
-        task_type="SEQ_CLS" if policy.reward_model_cfg.enabled else "CAUSAL_LM",
+        task_type=task,
         r=lora.dim,
         lora_alpha=lora.alpha,
         lora_dropout=lora.dropout,

@@ -1,27 +1,108 @@
 """Decides, by trying it, whether a model gives its own results on trees."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Iterable, Iterator
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import torch
+from PIL import Image
+from torch.utils._pytree import tree_leaves
 
+from coppice.data.images import picture_of
+from coppice.errors import RunError
 from coppice.models.attention import IMPLEMENTATION
-from coppice.models.language_model import LanguageModel, StockModel, TreeModel
+from coppice.models.language_model import LanguageModel, StockModel, TreeModel, decoder_of, layers_of
 from coppice.models.tree import TRUNK_SAVING, Path
+from coppice.models.vision import Sight, as_rows, tower_parameters
+from coppice.types import ImageToken
 
 TOLERANCE = 2e-3  # on float32 logprobs, where rounding gives about 1e-4 in a deep model
 PROBE_WINDOW = 5
 TAIL = 4
 
 
-def wrap(module: Any, dtype: torch.dtype, max_length: int) -> LanguageModel:
+def wrap(module: Any, dtype: torch.dtype, max_length: int, vision: Any = None) -> LanguageModel:
     """The fast form of a model that has eager attention, or its stock form with the reason."""
-    reason = _known_obstacle(module.config.get_text_config(), max_length) or _mismatch(module)
-    if reason is None:
-        return TreeModel(module, dtype)
-    module.set_attn_implementation("eager")
-    return StockModel(module, dtype, reason)
+    trial, blindness = None, None
+    try:
+        trial = _PictureTrial(module, vision) if vision and tower_parameters(module) else None
+    except Exception as error:  # as on a tree
+        blindness = str(error) if isinstance(error, RunError) else f"it raised {error!r} on one"
+    reason = _known_obstacle(module.config.get_text_config(), max_length) or _mismatch(module, trial)
+    if reason:
+        decoder_of(module).set_attn_implementation("eager")
+    model = StockModel(module, dtype, reason) if reason else TreeModel(module, dtype)
+    if trial:
+        model.sight = trial.sight
+        trial.sight.kept.clear()
+    model.blindness = blindness or model.blindness
+    return model
+
+
+class _PictureTrial:
+    """Two sequences with a picture, and what the stock forward makes of the processor's tensors for them."""
+
+    @torch.no_grad()
+    def __init__(self, module: Any, vision: Any) -> None:
+        if (tower := module.get_encoder("image")) is not module and getattr(tower, "_supports_sdpa", False):
+            tower.set_attn_implementation("sdpa")
+        self.sight = sight = Sight(module, vision)
+        picture = picture_of(Image.radial_gradient("L").resize((224, 56)))  # narrow, so that it has few tiles
+        ids = vision.expansion(picture)
+        token = ImageToken.of(picture, ids.count(vision.token_id))
+        with _counting(set(layers_of(module, tower=True)) - set(layers_of(module))) as sizes:
+            encoded = sight.encode(picture)
+        text = module.config.get_text_config()
+        sight.cost = sum(sizes) / (token.count * text.num_hidden_layers * text.hidden_size)
+        sight.kept[picture] = as_rows(encoded)
+        shown = [token if each == vision.token_id else each for each in ids]
+        self.paths = [Path([5, *shown, 6, x, 9], range(len(ids) + 1, len(ids) + 4)) for x in (7, 8)]
+        tokens = torch.tensor([[5, *ids, 6, 7, 9]], device=module.device)
+        inputs = {k: x.to(module.device) for k, x in vision.inputs(picture).items() if "pixel" not in k}
+        inputs |= {sight.type_name: (tokens == vision.token_id).long()} if sight.type_name else {}
+        with _narrow_windows(module):
+            states = module.base_model(
+                input_ids=tokens, mm_encoder_outputs={"image": encoded}, use_cache=False, **inputs
+            ).last_hidden_state
+            stock = StockModel(module, torch.float32, "")
+            stock.sight = sight
+            found: list[torch.Tensor] = []
+            with module.base_model.register_forward_hook(lambda _, __, output: found.append(output[0])):
+                self.expected = _outputs(stock, self.paths, 1)
+        if not torch.allclose(found[0], states, rtol=TOLERANCE, atol=TOLERANCE):
+            raise RunError("it takes them in a way of its own")
+
+    def gap(self, fast: TreeModel) -> float:
+        """The smaller one, of the two ways in which a picture's tokens may see each other."""
+        fast.sight, gaps = self.sight, {}
+        for both_ways in (False, True):
+            self.sight.both_ways = both_ways
+            gaps[both_ways] = _gap(_outputs(fast, self.paths, 2**20), self.expected)
+        self.sight.both_ways = gaps[True] < gaps[False]
+        return gaps[self.sight.both_ways]
+
+
+@contextmanager
+def _counting(layers: Iterable[torch.nn.Module]) -> Iterator[list[int]]:
+    """The size of each output that these layers give within the block."""
+    sizes: list[int] = []
+    with ExitStack() as hooks:
+        for layer in layers:
+            hook = layer.register_forward_hook(lambda _, __, x: sizes.append(tree_leaves(x)[0].numel()))
+            hooks.enter_context(hook)
+        yield sizes
+
+
+def _outputs(model: LanguageModel, paths: list[Path], budget: int) -> torch.Tensor:
+    """[paths, wanted positions, outputs]"""
+    found: dict[int, torch.Tensor] = {}
+    for each in model.passes(paths, budget):
+        found.update(zip(each.indices, model.outputs(each.states).chunk(len(each.indices)), strict=True))
+    return torch.stack([found[index] for index in range(len(paths))])
+
+
+def _gap(found: torch.Tensor, expected: torch.Tensor) -> float:
+    return (found - expected).abs().max().item()
 
 
 def _known_obstacle(config: Any, max_length: int) -> str | None:
@@ -39,7 +120,7 @@ def _known_obstacle(config: Any, max_length: int) -> str | None:
 
 
 @torch.no_grad()
-def _mismatch(module: Any) -> str | None:
+def _mismatch(module: Any, trial: _PictureTrial | None) -> str | None:
     """Compare three branches of a held trunk, two of them in one pass, with the stock forward."""
     stock = StockModel(module, torch.float32, "")
     seeded = torch.Generator().manual_seed(0)
@@ -48,14 +129,12 @@ def _mismatch(module: Any) -> str | None:
     )
     paths = [Path(trunk.tolist() + tail.tolist(), range(TRUNK_SAVING, TRUNK_SAVING + TAIL)) for tail in tails]
     with _narrow_windows(module):
-        expected = torch.stack([stock.outputs(each.states) for each in stock.passes(paths, 1)])
+        expected = _outputs(stock, paths, 1)
         try:
-            module.set_attn_implementation(IMPLEMENTATION)
+            decoder_of(module).set_attn_implementation(IMPLEMENTATION)
             fast = TreeModel(module, torch.float32)
-            gap = max(
-                (fast.outputs(each.states) - expected[each.indices].flatten(0, 1)).abs().max().item()
-                for each in fast.passes(paths, TRUNK_SAVING + 2 * TAIL)
-            )
+            gap = _gap(_outputs(fast, paths, TRUNK_SAVING + 2 * TAIL), expected)
+            gap += trial.gap(fast) if trial else 0
         except Exception as error:  # an architecture that does not fit can fail in any way
             return str(error) if isinstance(error, NotImplementedError) else f"it raised {error!r} on a tree"
     return None if gap < TOLERANCE else f"its logprobs on a tree differ from its own by {gap:.2g}"

@@ -48,7 +48,7 @@ def save_model(
         module.config.save_pretrained(folder)
     if not model.scores:
         module.generation_config.save_pretrained(folder)
-    tokenizer.save_pretrained(folder)
+    (model.processor or tokenizer).save_pretrained(folder)
 
 
 def load_saved(folder: pathlib.Path) -> Any:

@@ -45,6 +45,11 @@ class Tree:
     nodes: list[Node]
     offsets: list[np.ndarray]  # for each sequence, where each of its tokens lies
 
+    def pictures(self) -> list[slice]:
+        """Where the runs of a picture's tokens lie."""
+        edges = self.held + np.flatnonzero(np.diff(self.tokens < 0, prepend=False, append=False))
+        return [slice(start, stop) for start, stop in edges.reshape(-1, 2).tolist()]
+
 
 @dataclass(frozen=True)
 class Trunk:

@@ -62,8 +62,9 @@ class LocalSampler:
     ) -> LanguageModel:
         spec = self._models[name]
         with speaking_for(name):
+            seed, vision = self.config.loop.seed, spec.chat.vision
             return load_model(
-                spec.settings, spec.config, self.device, self.config.loop.seed, training, resumed, shrink
+                spec.settings, spec.config, self.device, seed, training, resumed, shrink, vision
             )
 
 
@@ -96,6 +97,8 @@ class LocalRuntime(LocalSampler):
             self.critic = learner, self._optimizer("value", critic, step, saved and saved / _CRITIC)
         self.teacher = self._learner(self._load("teacher"), self.distribution) if config.teacher else None
         self._reference = self._load("policy") if config.uses_reference and not self.model.adapters else None
+        if self._reference and self._reference.sight and self.model.sight and not self.model.sight.trained:
+            self._reference.sight.kept = self.model.sight.kept  # the two towers are the same
 
     @contextmanager
     def reference(self, untrained: bool = False) -> Iterator[Learner]:

@@ -16,15 +16,16 @@ from coppice.models.attention import Attention
 
 
 def split_forward(
-    forward: Callable[[Tensor, Tensor, Attention], Tensor],
+    forward: Callable[..., Tensor],
     mesh: DeviceMesh,
     tokens: Tensor,
     positions: Tensor,
     attention: Attention,
+    features: Any = None,
 ) -> Tensor:
     """`TreeModel.forward`. Every rank gets all the states, and goes on to read other rows of them."""
     traded = partial(_attend, attention, mesh, len(tokens))
-    states = forward(own_rows(tokens, mesh), own_rows(positions, mesh), traded)
+    states = forward(own_rows(tokens, mesh), own_rows(positions, mesh), traded, features)
     return DTensor.from_local(states, mesh, [Shard(0)]).full_tensor(grad_placements=[Partial()])[
         : len(tokens)
     ]

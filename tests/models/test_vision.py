@@ -1,0 +1,165 @@
+"""Pictures on trees, against the stock model on what its processor makes."""
+
+import copy
+from dataclasses import replace
+from functools import cache
+
+import pytest
+import torch
+from transformers import AutoModelForImageTextToText
+
+from coppice.data.images import opened, picture_of
+from coppice.errors import InputError, RunError
+from coppice.generate import Generator, Request, Stopping
+from coppice.models import probe
+from coppice.models.distribution import Distribution
+from coppice.models.language_model import TreeModel
+from coppice.models.vision import pictures_in, tower_parameters
+from coppice.train.learner import Learner
+from coppice.types import Targets
+from tests.generate.test_engine import GREEDY, OFTEN, assert_trainer_agrees, generate
+from tests.tiny import END, load
+from tests.tiny_vision import VISION_FAMILIES, conversations, load_seeing, noise, pictured
+from tests.train.lessons import Weighted, sides, weighted
+
+families = pytest.mark.parametrize("family", VISION_FAMILIES)
+
+
+@cache
+def stock_of(folder):
+    return AutoModelForImageTextToText.from_pretrained(folder, attn_implementation="eager").eval()
+
+
+def stock_inputs(chat, messages, reply=()):
+    processor = chat.vision.processor
+    images = [opened(picture) for message in messages for picture in message.get("images", ())]
+    parts = []
+    for at, text in enumerate(messages[0]["content"].split("<image>")):
+        parts += [{"type": "image"}] * bool(at) + [{"type": "text", "text": text}]
+    text = processor.apply_chat_template([{"role": "user", "content": parts}], add_generation_prompt=True)
+    inputs = dict(processor(text=[text], images=[images] if images else None, return_tensors="pt"))
+    inputs["input_ids"] = torch.cat([inputs["input_ids"], torch.tensor([reply], dtype=torch.long)], 1)
+    for name, fill in (("attention_mask", 1), ("token_type_ids", 0), ("mm_token_type_ids", 0)):
+        if name in inputs:
+            inputs[name] = torch.nn.functional.pad(inputs[name], (0, len(reply)), value=fill)
+    return inputs
+
+
+def check_against_stock(folder, budget, **policy):
+    (model, chat), stock = load_seeing(folder, **policy), copy.deepcopy(stock_of(folder))
+    sequences, logprobs = pictured(chat), []
+    for at, each in enumerate(sequences):
+        reply = each.tokens[each.positions[0] :]
+        logits = stock(**stock_inputs(chat, conversations()[at // 3], reply)).logits[0, -len(reply) - 1 : -1]
+        logprobs.append(logits.log_softmax(-1)[range(len(reply)), reply])
+    weighted(range(len(sequences)), logprobs).backward()
+    learner = Learner(model, Distribution(), budget, budget)
+    torch.testing.assert_close(learner.forward(sequences), logprobs, atol=1e-4, rtol=0)
+    learner.learn(sides(sequences), Weighted(1))
+    expected = {name: x.grad for name, x in stock.named_parameters() if x.grad is not None}
+    largest = max(each.norm() for each in expected.values())
+    for name, ours in model.module.named_parameters():
+        theirs = expected.get(name, torch.zeros_like(ours))
+        if ours.requires_grad:
+            assert (ours.grad - theirs).norm() <= 1e-4 * (theirs.norm() + 1e-2 * largest), name
+    return model
+
+
+def encodings(model):
+    """Fills with an entry for each call of the tower."""
+    calls = []
+    model.module.get_encoder("image").register_forward_hook(lambda *_: calls.append(1))
+    return calls
+
+
+@families
+@pytest.mark.parametrize("budget", [40, 4096])
+def test_logprobs_and_gradients_equal_the_stock_models(vision_folder, family, budget):
+    model = check_against_stock(vision_folder(family), budget)
+    assert isinstance(model, TreeModel)
+    assert model.sight.both_ways == (family == "gemma3")
+    assert sum(each.grad.norm() for each in tower_parameters(model.module)) > 0.1
+
+
+@pytest.mark.parametrize("family", ["qwen3_vl", "gemma3"])
+def test_a_model_that_cannot_use_trees_still_sees(vision_folder, family, monkeypatch):
+    monkeypatch.setattr(probe, "_known_obstacle", lambda *_: "it is told not to")
+    model, chat = check_against_stock(vision_folder(family), 99), load_seeing(vision_folder(family))[1]
+    requests = [Request(chat.prompt_tokens(each), 2, 9, [0]) for each in conversations()]
+    assert_trainer_agrees(model, requests, generate(model, requests), Distribution())
+
+
+def test_activation_checkpointing_does_not_change_the_towers_gradient(vision_folder):
+    check_against_stock(vision_folder("qwen3_vl"), 40, dtensor_cfg={"activation_checkpointing": True})
+
+
+@families
+def test_greedy_output_equals_stock_generate(vision_folder, family):
+    model, chat = load_seeing(vision_folder(family))
+    requests = [Request(chat.prompt_tokens(each), 2, 8, [0]) for each in conversations()]
+    samples = generate(model, requests, GREEDY, Stopping(frozenset([END])))
+    for number, messages in enumerate(conversations()):
+        inputs = stock_inputs(chat, messages)
+        expected = stock_of(vision_folder(family)).generate(**inputs, do_sample=False, max_new_tokens=8)
+        assert samples[number, 1].tokens == expected[0, inputs["input_ids"].shape[1] :].tolist()
+    assert_trainer_agrees(model, requests, generate(model, requests), Distribution())
+
+
+@families
+def test_v2_a_sampled_placeholder_is_a_token_like_any_other(vision_folder, family):
+    model, chat = load_seeing(vision_folder(family))
+    marks = [chat.vision.token_id, getattr(model.module.config, "video_token_id", 1)]
+    model.output_layer.bias = torch.nn.Parameter(torch.zeros(model.vocabulary))
+    model.output_layer.bias.data[marks] = 6
+    requests = [Request(chat.prompt_tokens(each), 2, 9, [0]) for each in conversations()]
+    samples = generate(model, requests)
+    assert set(marks) <= {token for each in samples.values() for token in each.tokens[:-1]}
+    assert_trainer_agrees(model, requests, samples, Distribution())
+
+
+@pytest.mark.parametrize("added", ["text", "picture"])
+def test_a_later_turn_keeps_its_positions(vision_folder, added):
+    model, chat = load_seeing(vision_folder("qwen2_5_vl"))
+    first = Request(chat.prompt_tokens(conversations()[0]), 1, 9, [0], continues=True)
+    ((_, _, sample),) = Generator(model, Distribution(), OFTEN, 2**30).generate([first])
+    more = chat.prompt_tokens(conversations()[1]) if added == "picture" else [1, 2]
+    second = [replace(first, prompt=first.prompt + sample.tokens + more, past=sample.past)]
+    assert_trainer_agrees(model, second, generate(model, second), Distribution())
+
+
+@pytest.mark.parametrize("frozen", [False, True])
+def test_a_picture_is_encoded_once_for_its_group_or_once_for_all_if_frozen(vision_folder, frozen):
+    model, chat = load_seeing(vision_folder("llava"), freeze_vision_tower=frozen)
+    calls = encodings(model)
+    asked = [{"role": "user", "content": "<image>?", "images": [picture_of(noise(x))]} for x in range(3)]
+    requests = [Request(chat.prompt_tokens([each]), 8, 30, [0]) for each in asked]
+    sequences = []
+    for (number, _), sample in generate(model, requests).items():
+        tokens = requests[number].prompt + sample.tokens
+        sequences.append(Targets(tokens, range(len(requests[number].prompt), len(tokens))))
+    assert len(calls) == 3
+    Learner(model, Distribution(), 50, 50).learn(sides(sequences), Weighted(1))
+    assert len(calls) == (3 if frozen else 6)
+    assert {each.grad is None for each in tower_parameters(model.module)} == {frozen}
+
+
+def test_a_frozen_tower_leaves_the_other_gradients_as_they_are(vision_folder):
+    check_against_stock(vision_folder("qwen3_vl"), 40, freeze_vision_tower=True)
+
+
+def test_the_towers_share_of_memory_cuts_the_batch(vision_folder):
+    model, chat = load_seeing(vision_folder("llava"))
+    calls, sequences = encodings(model), pictured(chat)
+    model.sight.cost = 1000
+    passes = Learner(model, Distribution(), 4096, 4096)._passes(sequences, 4096, lambda x, _: x, None)
+    indices, _ = next(passes)
+    assert len(calls) == len({x for at in indices for x in pictures_in(sequences[at].tokens)}) == 1
+
+
+def test_pictures_that_a_model_cannot_take_are_an_error(vision_folder, tiny_model):
+    model, chat = load_seeing(vision_folder("llava"))
+    sequences = pictured(chat)
+    with pytest.raises(InputError, match="cannot be shown pictures"):
+        Learner(load(tiny_model), Distribution(), 99, 99).forward(sequences)
+    with pytest.raises(RunError, match=r"gives a picture 9 tokens, and the model 16"):
+        Learner(model, Distribution(), 99, 99).forward(pictured(load_seeing(vision_folder("gemma3"))[1]))
