@@ -5,9 +5,19 @@ from typing import TYPE_CHECKING, Any
 from coppice.errors import InputError, Interrupted, RunError
 
 if TYPE_CHECKING:
-    from coppice.api import check, evaluate, export, run
+    from coppice.api import check, evaluate, export, rescore, run, write_report
 
-__all__ = ["InputError", "Interrupted", "RunError", "check", "evaluate", "export", "run"]
+__all__ = [
+    "InputError",
+    "Interrupted",
+    "RunError",
+    "check",
+    "evaluate",
+    "export",
+    "rescore",
+    "run",
+    "write_report",
+]
 
 
 def __getattr__(name: str) -> Any:

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from coppice.config import Recipe, load_recipe
+from coppice.config.algorithms import SAMPLING
 from coppice.config.env import FROM_PYTHON
 from coppice.config.placement import place
 from coppice.config.recipe import speaking_of
@@ -19,6 +20,7 @@ if TYPE_CHECKING:
     from coppice.algorithms.loop import RunResult
     from coppice.algorithms.setup import Setup
     from coppice.report import Console
+    from coppice.report.flips import Rescored
 
 PYTHON_ENV = "python"
 
@@ -105,25 +107,76 @@ def check(
     reward: Any = None,
     overrides: Sequence[str] = (),
     config_only: bool = False,
+    sample: int | None = None,
 ) -> dict[str, Any]:
-    """What `run` or `evaluate` would do with these arguments, or all that is wrong. Loads no weights.
+    """What `run` or `evaluate` would do with these arguments, or all that is wrong.
 
-    With `config_only`, reads nothing but the recipe.
+    With `config_only`, reads nothing but the recipe. Loads weights only to `sample` that many prompts.
     """
     request = _Request(recipe, model, train, validation, reward, overrides)
     found: dict[str, Any] = {"ok": True, "errors": [], "ignored": [], "config": None, "resources": None}
     try:
         loaded = request.load(training=True)
         training = loaded.algorithm != "eval"
+        if sample is not None and (sample < 1 or config_only or loaded.algorithm not in SAMPLING):
+            message = f"takes one prompt or more, a recipe of {', '.join(SAMPLING)}, and no --config-only."
+            raise InputError.at("--sample", message)
         resources = place(loaded.config, training).resources(loaded.config)
         found |= {"ignored": loaded.ignored, "config": loaded.resolved, "resources": resources}
         if not config_only:
             from coppice.algorithms.inspection import inspect
+            from coppice.algorithms.trials import try_out
 
-            found |= inspect(request.prepare(loaded, training), training)
+            setup = request.prepare(loaded, training)
+            found |= inspect(setup, training) | try_out(setup, sample)
     except InputError as error:
         found |= {"ok": False, "errors": [asdict(problem) for problem in error.problems]}
     return found
+
+
+def write_report(*log_dirs: str | Path, out: str | Path = "report.html") -> Path:
+    """Write one HTML page on these runs. Each folder is a run's own, or a `logger.log_dir` with several."""
+    from coppice.report.page import write_page
+
+    return write_page(log_dirs, Path(out).expanduser())
+
+
+def rescore(
+    log_dir: str | Path,
+    *,
+    train: Any = None,
+    validation: Any = None,
+    reward: Any = None,
+    overrides: Sequence[str] = (),
+) -> "Rescored":
+    """Score a run's logged rollouts with its rewards as they are now, or as `overrides` change them.
+
+    `reward` takes the place of every environment's. Rows are needed only by a reward that asks for `row`.
+    """
+    from coppice.algorithms import rescoring
+    from coppice.report import Console
+    from coppice.report.history import find_runs
+
+    folder = find_runs(log_dir)[-1]
+    request = _Request(folder / "config.yaml", None, train, validation, None, overrides)
+    loaded = request.load(training=True)
+    if loaded.algorithm not in SAMPLING:
+        raise InputError.at(
+            "", f"{folder} is a run of {loaded.algorithm}, which has no rollouts. Name another."
+        )
+    typed = _keys(overrides)
+    new_data = train is not None or validation is not None or any(within(key, "data") for key in typed)
+    with Console() as console:
+        if futile := [key for key in typed if not within(key, "env", "data") or within(key, *loaded.ignored)]:
+            used = ", ".join(f"env.{name}" for name in loaded.config.env)
+            console.warn(f"These overrides change no reward: {', '.join(futile)}. This run's are in {used}.")
+        result = rescoring.rescore(folder, loaded.config, reward, (train, validation), new_data, console)
+        console.result(*result.describe())
+    return result
+
+
+def _keys(overrides: Sequence[str]) -> list[str]:
+    return [override.lstrip("+~").partition("=")[0] for override in overrides]
 
 
 @dataclass(frozen=True)
@@ -162,8 +215,7 @@ class _Request:
         with Console() as console, speaking_of(recipe.algorithm):
             if recipe.ignored:
                 console.note(describe_ignored(recipe.ignored))
-            typed = [override.lstrip("+~").partition("=")[0] for override in self.overrides]
-            if futile := [key for key in recipe.ignored if within(key, *typed)]:
+            if futile := [key for key in recipe.ignored if within(key, *_keys(self.overrides))]:
                 console.warn(f"These overrides change nothing in this recipe: {', '.join(futile)}.")
             for note in setup.data.notes:
                 console.note(note)

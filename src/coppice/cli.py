@@ -77,16 +77,20 @@ def export(
 
 
 @app.command()
+@_interruptible()
 def check(
     recipe: RecipeName,
     overrides: Overrides = None,
     as_json: Annotated[bool, typer.Option("--json", help="Print one JSON object.")] = False,
     config_only: Annotated[bool, typer.Option("--config-only", help="Read nothing but the recipe.")] = False,
+    sample: Annotated[
+        int | None, typer.Option(metavar="N", help="Also try the model on N prompts, for signal and time.")
+    ] = None,
 ) -> None:
-    """Find every error in a recipe and its data, and show what a run would do. Loads no weights."""
+    """Find every error in a recipe and its data, try its rewards, and show what a run would do."""
     from coppice import api
 
-    found = api.check(recipe, overrides=overrides or (), config_only=config_only)
+    found = api.check(recipe, overrides=overrides or (), config_only=config_only, sample=sample)
     if as_json:
         print(json.dumps(found, indent=2))
         raise typer.Exit(0 if found["ok"] else 2)
@@ -97,6 +101,37 @@ def check(
     from coppice.report.findings import describe_check
 
     print(printable("\n".join(describe_check(found))))
+
+
+@app.command()
+@_interruptible()
+def report(
+    log_dirs: Annotated[
+        list[Path], typer.Argument(metavar="LOG_DIR...", help="A run's exp_NNN folder, or a folder of them.")
+    ],
+    out: Annotated[Path, typer.Option("--out", "-o", metavar="FILE", help="Where to write it.")] = Path(
+        "report.html"
+    ),
+) -> None:
+    """Write one offline HTML page of curves and rollouts, also while a run is going."""
+    from coppice import api
+
+    print(f"Wrote {api.write_report(*log_dirs, out=out)}. Open it in a browser.")
+
+
+@app.command()
+@_interruptible()
+def rescore(
+    log_dir: Annotated[Path, typer.Argument(help="A run's exp_NNN folder, or their parent for the newest.")],
+    overrides: Annotated[
+        list[str] | None,
+        typer.Argument(metavar="[KEY=VALUE]...", help="Changes to its recipe: env.mine.reward=new.py:exact"),
+    ] = None,
+) -> None:
+    """Score a run's saved rollouts with its reward as it is now, and show what flipped."""
+    from coppice import api
+
+    api.rescore(log_dir, overrides=overrides or ())
 
 
 def main(argv: Sequence[str] | None = None) -> NoReturn:

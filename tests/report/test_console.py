@@ -36,22 +36,28 @@ def test_without_a_terminal_a_run_is_plain_lines_on_stderr(capsys):
         console.step(9, {"timing/train/total_step_time": 1000.0})
         console.validation(9, validation_metrics([group([1.0], "easy"), group([0.0, None], "hard")]))
         console.warn("one\ntwo")
-        console.finish(
-            {"validation/accuracy": 0.05}, {"validation/accuracy": 0.5}, "out/model", "logs/exp_001"
-        )
+        steps = [
+            {"step": 0, **validation_metrics([group([-1.25])])},
+            *({"step": n, "train/reward": n / 100, "train/groups_with_signal": 1} for n in range(1, 20)),
+            {"step": 20, **validation_metrics([group([0.5])])},
+        ]
+        console.finish(steps, "my out/step_20", "logs/exp_001")
     out, err = capsys.readouterr()
     assert err.splitlines() == [
         "step  8/20  reward 0.250  length 61  KL 0.0012  sampler error 1.0000  "
         "10.0s (sample 4.0, train 5.5)  2m00s left",
         "step  9/20  1000.0s  1h32m left",
-        "validation at step 9  accuracy 0.500  pass@k 0.500  length 2  unscored 1  (easy 1.000, hard 0.000)",
+        "validation at step 9  reward 0.500  pass@k 0.500  length 2  unscored 1  (easy 1.000, hard 0.000)",
         "warning: one",
         "  two",
     ]
     assert out.splitlines() == [
-        "Held-out accuracy: 0.050 before, 0.500 after (+0.450)",
-        "Model: out/model",
+        "Held-out reward: -1.250 at step 0, 0.500 at step 20 (+1.750)",
+        "Training reward: 0.030 in the first 5 steps, 0.170 in the last (+0.140)",
+        "Model: my out/step_20",
         "Logs:  logs/exp_001",
+        "Next:  coppice report logs/exp_001",
+        "       coppice export 'my out/step_20' my-model",
     ]
 
 
@@ -63,13 +69,27 @@ def test_without_a_terminal_a_long_phase_is_not_silent(capsys, monkeypatch):
         for _ in range(4):
             clock[0] += 12
             console.advance(1)
-    assert capsys.readouterr().err == "  sampling 3/4\n"
+    assert capsys.readouterr().err == "  sampling 3/4  0m12s left\n"
 
 
 def test_the_end_claims_only_what_was_measured(capsys):
-    Console().finish({}, {}, None, "logs")
-    Console().finish({}, {"validation/accuracy": 0.5}, None, "logs")
-    assert capsys.readouterr().out == "Logs:  logs\nHeld-out accuracy: 0.500 after\nLogs:  logs\n"
+    Console().finish([], None, "logs")
+    end = "Logs:  logs\nNext:  coppice report logs\n"
+    assert capsys.readouterr().out == end
+    pairs = {"step": 1, "train/loss": None, "validation/loss": None, "validation/accuracy": 0.5}
+    Console().finish([pairs], None, "logs")
+    assert capsys.readouterr().out == "Held-out accuracy: 0.500 at step 1\n" + end
+
+
+def test_a_training_reply_is_shown_at_first_and_then_now_and_then(capsys, monkeypatch):
+    clock = [0.0]
+    monkeypatch.setattr("coppice.report.console.monotonic", lambda: clock[0])
+    console = Console()
+    for step in range(7):
+        console.glimpse([group([1.0, 0.0], row=step)])
+        clock[0] += 50
+    shown = [line for line in capsys.readouterr().err.splitlines() if line.startswith("sums")]
+    assert shown == [f"sums row {row}: reward 1" for row in (0, 3, 6)]
 
 
 def test_samples_come_from_different_prompts_and_long_ones_keep_both_ends(capsys):

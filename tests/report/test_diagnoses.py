@@ -1,8 +1,11 @@
+import random
+
 import pytest
 
 from coppice.config import GrpoConfig
 from coppice.objectives.advantages import group_advantages
-from coppice.report import Diagnoses, rollout_metrics
+from coppice.report import Diagnoses, rollout_metrics, validation_metrics
+from coppice.types import Feedback
 from tests.groups import episode, group
 
 HEALTHY = [group([1.0, 0.0]), group([0.0, 0.0])]
@@ -10,13 +13,20 @@ FLAT = [group([0.0, 0.0])]
 CUT_OFF = [group([episode(0.0, stop="length"), episode(0.0, stop="length"), 1.0])]
 
 
-def diagnose(steps):
+def diagnose(steps, entropies=(), validations=(), logged=()):
     """Each message with the step that gave it."""
-    diagnoses, found = Diagnoses(), []
-    for step, groups in enumerate(steps, start=1):
+    diagnoses, found = Diagnoses(logged), []
+    validations = dict(validations)
+    if 0 in validations:
+        diagnoses.validated(0, validations[0], validation_metrics(validations[0]))
+    for step, groups in enumerate(steps, start=len(logged) + 1):
         rewards = [[item.feedback.reward for item in each.episodes] for each in groups]
         metrics = rollout_metrics(groups, rewards, [group_advantages(each, GrpoConfig()) for each in groups])
-        found += [(step, message) for message in diagnoses.observe(groups, metrics)]
+        metrics |= {"train/approx_entropy": entropies[step - 1]} if entropies else {}
+        messages = diagnoses.trained(step, groups, metrics)
+        if held_out := validations.get(step):
+            messages += diagnoses.validated(step, held_out, validation_metrics(held_out))
+        found += [(step, message) for message in messages]
     return found
 
 
@@ -47,3 +57,53 @@ def test_replies_that_stay_cut_off_point_to_the_limit():
 
 def test_a_bad_step_now_and_then_is_no_diagnosis():
     assert diagnose([*[FLAT] * 4, CUT_OFF, CUT_OFF, HEALTHY] * 3) == []
+
+
+def parted(*pairs):
+    return group([episode(Feedback(right + tags, {"right": right, "tags": tags})) for right, tags in pairs])
+
+
+def test_a_reward_part_that_never_tells_replies_apart_is_named():
+    by_prompt = [parted((1.0, 0.0), (0.0, 0.0)), parted((1.0, 1.0), (0.0, 1.0))]
+    [(step, message)] = diagnose([by_prompt] * 8)
+    assert (step, "tags (lately 0.5)" in message, "right (" in message) == (5, True, False)
+
+
+def test_a_part_that_has_been_learnt_is_no_trouble_even_after_a_resume():
+    learning, learnt = [parted((1.0, 0.0), (0.0, 1.0))], [parted((1.0, 1.0), (0.0, 1.0))]
+    assert diagnose([learning, *[learnt] * 8]) == []
+    assert diagnose([learnt] * 8, logged=[{"step": n, "train/rewards/tags": n / 2} for n in (1, 2)]) == []
+
+
+def test_entropy_that_falls_to_a_tenth_has_collapsed():
+    [(step, message)] = diagnose([HEALTHY] * 20, entropies=[1.0] * 4 + [0.01] * 16)
+    assert (step, "from 1 at the start to 0.01" in message, "learning rate" in message) == (14, True, True)
+    assert diagnose([HEALTHY] * 20, entropies=[1.0] * 4 + [0.3, 0.01] * 8) == []
+
+
+def scored(right):
+    return [group([float(row < right)]) for row in range(100)]
+
+
+@pytest.mark.parametrize(
+    ("rise", "last", "fires"), [(0.02, 30, True), (0.02, 55, False), (0.0, 30, False), (-0.02, 30, False)]
+)
+def test_rising_reward_with_a_validation_that_falls_beyond_its_noise_is_named(rise, last, fires):
+    steps = [[group([step * rise, step * rise + 1])] for step in range(20)]
+    found = diagnose(steps, validations={0: scored(50), 10: scored(60), 20: scored(last)})
+    assert [(step, "since step 10" in text, "0.600 to 0.300" in text) for step, text in found] == [
+        (20, True, True)
+    ] * fires
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_a_noisy_run_that_learns_has_no_diagnosis(seed):
+    draw = random.Random(seed).random
+
+    def groups(step, prompts, replies):
+        chance = 0.2 + 0.5 * min(step, 50) / 50
+        return [group([float(draw() < chance) for _ in range(replies)]) for _ in range(prompts)]
+
+    validations = {step: groups(step, 64, 1) for step in range(0, 101, 10)}
+    entropies = [(0.2 + draw()) * 0.99**step for step in range(100)]
+    assert diagnose([groups(step, 4, 8) for step in range(100)], entropies, validations) == []

@@ -68,6 +68,7 @@ def test_each_sample_is_one_object(tmp_path):
         "row": 5,
         "group": 9,
         "messages": [QUESTION, {"role": "assistant", "content": "42"}],
+        "env": "math",
         "answer": "42",
         "reward": 0.5,
         "rewards": {"exact": 1.0},

@@ -1,7 +1,7 @@
 """What a run leaves on disk as it goes, where it picks up, and when it stops. The same for any loop."""
 
-import json
 import math
+import re
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack
 from dataclasses import dataclass, field
@@ -24,6 +24,9 @@ from coppice.report.folder import write_recipe
 # Until a save has been timed, the time limit assumes a slow disk. It also leaves some seconds for exiting.
 SLOW_DISK_BYTES_PER_SECOND = 2e8
 EXIT_SECONDS = 2.0
+_SECRET = re.compile(
+    r"(api.?key|secret(.?key)?|password|authorization|(^|api.|auth.|access.|hf.)token)$", re.I
+)
 _PACKAGES = ("coppice", "torch", "transformers")
 _STEP_TIME, _VALIDATION_TIME = "timing/train/total_step_time", "timing/validation/total_validation_time"
 
@@ -56,8 +59,15 @@ class _Whole:
     recorded: bool = True
 
 
-def _without_secrets(block: dict[str, Any]) -> dict[str, Any]:
-    return {name: public_url(value) if isinstance(value, str) else value for name, value in block.items()}
+def _without_secrets(node: Any, key: str = "") -> Any:
+    """Settings as they may be saved or sent."""
+    if isinstance(node, dict):
+        return {name: _without_secrets(value, str(name)) for name, value in node.items()}
+    if isinstance(node, list | tuple):
+        return [_without_secrets(item, key) for item in node]
+    if isinstance(node, str) and _SECRET.search(key):
+        return "REDACTED"
+    return public_url(node) if isinstance(node, str) and node.startswith("http") else node
 
 
 class Journal:
@@ -115,9 +125,9 @@ class Journal:
                     if spec.settings.lora:
                         keep_for_good(Path(spec.settings.model_name))
             self.folder = RunFolder.create(
-                recipe.config.logger.log_dir, recipe.resolved, owner, self._whole.logs
+                recipe.config.logger.log_dir, _without_secrets(recipe.resolved), owner, self._whole.logs
             )
-            shown = json.loads(json.dumps(recipe.config.in_use()), object_hook=_without_secrets)
+            shown = _without_secrets(recipe.config.in_use())
             sinks = Sinks(recipe.config.logger, self.folder.path, shown, self._console.warn)
             self._sinks = exits.enter_context(sinks)
             self._exits = exits.pop_all()
@@ -237,6 +247,6 @@ class Journal:
         self._saved = whole
 
     def _write(self, folder: Path) -> None:
-        write_recipe(folder, self._setup.recipe.resolved)
+        write_recipe(folder, _without_secrets(self._setup.recipe.resolved))
         self._trainable.save(folder, self._settings.save_optimizer)
         self._save_more(folder / STATE)

@@ -4,7 +4,7 @@ import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from contextlib import closing
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -26,7 +26,7 @@ Metrics = dict[str, float]
 
 @dataclass(frozen=True)
 class RunResult:
-    metrics: list[dict[str, Any]]  # as in metrics.jsonl
+    metrics: list[dict[str, Any]] = field(repr=False)  # as in metrics.jsonl
     log_dir: Path
     model_path: Path | None  # the last checkpoint; None when checkpointing is off
     complete: bool  # False when `checkpoint_must_save_by` ended it early
@@ -122,8 +122,7 @@ def train(kind: Callable[..., Loop], setup: Setup, console: Console, launched: f
         )
     if {metrics.get("train/groups_with_signal") for metrics in result.metrics if metrics["step"]} == {0}:
         console.warn("No group had signal at any step, so the reward has taught the model nothing.")
-    first, last = (result.metrics[0], result.metrics[-1]) if result.metrics else ({}, {})
-    console.finish(first if first.get("step") == 0 else {}, last, result.model_path, result.log_dir)
+    console.finish(result.metrics, result.model_path, result.log_dir)
     if result.complete:
         _run_checks(setup, result, console)
     else:

@@ -32,7 +32,7 @@ class Reinforcement(Loop):
         self.recent_rewards: dict[str, float] = dict(saved.get("recent_rewards", {}))
         self.unscored_steps: int = saved.get("unscored_steps", 0)
         self.held_out = setup.data.validation_prompts(settings.max_val_samples, settings.seed)
-        self.diagnoses = Diagnoses()
+        self.diagnoses = Diagnoses(self.journal.folder.metrics())
         self.warned: set[str] = set()
         collector = Collector(
             runtime.generator,
@@ -73,14 +73,24 @@ class Reinforcement(Loop):
             metrics |= rollout_metrics(
                 sampled, rewards, advantages, [batch.signal.get(x.id, ()) for x in sampled]
             )
+            self._diagnose(step, self.diagnoses.trained(step, sampled, metrics))
             self._watch(sampled, metrics)
         else:
             metrics |= rollout_metrics(sampled, rewards, ())
             graded = (x for x in sampled if x.prompt.answer or self.config.env[x.prompt.env_name].interactive)
             self._report_failure("An episode failed, and is trained on as far as it went", graded)
-        return metrics | Update(
+        self.console.glimpse(sampled)
+        metrics |= Update(
             self.runtime, self.config, batch, self.console, self.journal.before_update, any(ages)
         ).apply(clock)
+        if self.config.estimator:  # now with the entropy
+            self._diagnose(step, self.diagnoses.trained(step, sampled, metrics))
+        return metrics
+
+    def _diagnose(self, step: int, messages: Iterable[str]) -> None:
+        for message in messages:
+            self.console.warn(message)
+            self.journal.folder.log_diagnosis(step, message)
 
     def _publish(self, clock: Stopwatch) -> None:
         with clock.time("prepare_for_generation/transfer_and_update_weights"):
@@ -152,7 +162,7 @@ class Reinforcement(Loop):
         ):
             self._warn_once(what, failure)
 
-    def _watch(self, groups: list[Group], metrics: dict[str, float]) -> None:
+    def _watch(self, groups: list[Group], metrics: Metrics) -> None:
         scaling, raw = (
             self.config.rewarding.reward_scaling,
             (x.feedback.reward for g in groups for x in g.episodes),
@@ -162,8 +172,6 @@ class Reinforcement(Loop):
         ):
             remedy = f"widen {self.config.algorithm}.reward_scaling's source range, or turn it off."
             self._warn_once("Rewards are being clipped", remedy)
-        for message in self.diagnoses.observe(groups, metrics):
-            self.console.warn(message)
         for name in dict.fromkeys(group.prompt.dataset for group in groups):
             own = (
                 x.feedback.reward for group in groups if group.prompt.dataset == name for x in group.episodes
@@ -187,4 +195,6 @@ class Reinforcement(Loop):
         self.journal.folder.log_rollouts(step, "validation", groups)
         self.console.samples(groups, self.config.logger.num_val_samples_to_print)
         self._report_failure("A validation episode could not be scored, and is left out", groups)
-        return validation_metrics(groups)
+        metrics = validation_metrics(groups)
+        self._diagnose(step, self.diagnoses.validated(step, groups, metrics))
+        return metrics

@@ -6,16 +6,19 @@ from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from itertools import chain, islice, zip_longest
 from pathlib import Path
+from shlex import quote
 from time import monotonic
-from typing import Self
+from typing import Any, Self
 
 import rich.console
-from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeElapsedColumn
+from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn
 from rich.text import Text
 
+from coppice.report.metrics import held_out_labels, progress
 from coppice.types import Episode, Group
 
 _SILENCE_SECONDS = 30.0  # without bars, the longest a phase advances before a line says so
+_GLIMPSE_SECONDS = 120.0  # between the training replies that are shown
 _SAMPLE_CHARACTERS = 1200
 # Control characters other than newline and tab, overrides of text direction, and lone surrogates.
 _UNPRINTABLE = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
@@ -31,19 +34,18 @@ _PHASE_SECONDS = {
     "timing/train/generation": "sample {:.1f}",
     "timing/train/reward_calculation": "grade {:.1f}",
     "timing/train/policy_and_reference_logprobs": "logprobs {:.1f}",
+    "timing/train/teacher_logprob_inference": "teacher {:.1f}",
+    "timing/train/value_inference": "values {:.1f}",
+    "timing/train/value_training": "critic {:.1f}",
     "timing/train/policy_training": "train {:.1f}",
+    "timing/validation/total_validation_time": "validate {:.1f}",
 }
 _SUPERVISED_FIGURES = {
     "train/loss": "loss {:.4f}",
     "train/accuracy": "accuracy {:.3f}",
     "train/grad_norm": "gradient {:.3g}",
 }
-_HELD_OUT = {"validation/val_loss": "loss", "validation/loss": "loss", "validation/accuracy": "accuracy"}
-_VALIDATION_FIGURES = {
-    **{name: f"{label} {{:.3f}}" for name, label in _HELD_OUT.items()},
-    "validation/pass_k": "pass@k {:.3f}",
-    "validation/avg_length": "length {:.0f}",
-}
+_VALIDATION_FIGURES = {"validation/pass_k": "pass@k {:.3f}", "validation/avg_length": "length {:.0f}"}
 
 
 class Console:
@@ -55,18 +57,18 @@ class Console:
             TextColumn("{task.description}", markup=False),
             BarColumn(),
             MofNCompleteColumn(),
-            TimeElapsedColumn(),
+            TextColumn("{task.fields[left]}"),
             console=self._out,
             transient=True,
             refresh_per_second=1,  # drawing takes its time from training
             redirect_stdout=sys.stdout.isatty(),  # keeps prints clear of the bars, but leaves a pipe alone
         )
-        self._run_bar = self._bars.add_task("steps", visible=False)
-        self._phase_bar = self._bars.add_task("", visible=False)
+        self._run_bar = self._bars.add_task("steps", visible=False, left="")
+        self._phase_bar = self._bars.add_task("", visible=False, left="")
         self._total_steps = 0
         self._steps_timed = 0
         self._seconds = 0.0
-        self._last_line_at = monotonic()
+        self._last_line_at = self._phase_began = self._next_glimpse = monotonic()
 
     def __enter__(self) -> Self:
         return self
@@ -87,14 +89,17 @@ class Console:
 
     def phase(self, name: str, total: int) -> None:
         """Start a part of a step that has `total` units of work."""
-        self._bars.reset(self._phase_bar, description=printable(name), total=total, visible=True)
+        self._bars.reset(self._phase_bar, description=printable(name), total=total, visible=True, left="")
+        self._phase_began = monotonic()
         self._show_bars()
 
     def advance(self, n: int = 1) -> None:
-        self._bars.advance(self._phase_bar, n)
+        phase = self._bars.tasks[self._phase_bar]
+        done, total = phase.completed + n, phase.total or 0
+        left = _left((monotonic() - self._phase_began) * (total - done) / done) if done else ""
+        self._bars.update(self._phase_bar, completed=done, left=left)
         if not self._out.is_interactive and monotonic() - self._last_line_at > _SILENCE_SECONDS:
-            phase = self._bars.tasks[self._phase_bar]
-            self._line(f"  {phase.description} {phase.completed:.0f}/{phase.total:.0f}")
+            self._line(f"  {phase.description} {done:.0f}/{total:.0f}  {left}")
 
     def step(self, step: int, metrics: Mapping[str, float]) -> None:
         """One line for a finished step, from whichever of the figures `metrics` has."""
@@ -114,12 +119,14 @@ class Console:
             self._steps_timed += 1
             self._seconds += seconds
             if (remaining := self._total_steps - step) > 0:
-                cells.append(f"{_duration(remaining * self._seconds / self._steps_timed)} left")
+                cells.append(_left(remaining * self._seconds / self._steps_timed))
+                self._bars.update(self._run_bar, left=cells[-1])
         self._line("  ".join(cells))
 
     def validation(self, step: int, metrics: Mapping[str, float]) -> None:
         self._bars.update(self._phase_bar, visible=False)
-        cells = [f"validation at step {step}", *_cells(_VALIDATION_FIGURES, metrics)]
+        scores = [f"{label} {metrics[name]:.3f}" for name, label in held_out_labels(metrics).items()]
+        cells = [f"validation at step {step}", *scores, *_cells(_VALIDATION_FIGURES, metrics)]
         if unscored := metrics.get("validation/num_unscored"):
             cells.append(f"unscored {unscored:.0f}")
         matches = (re.fullmatch("validation-(.+)/(accuracy|val_loss)", name) for name in metrics)
@@ -134,27 +141,23 @@ class Console:
         for group, episode in islice(filter(None, chain.from_iterable(rounds)), n):
             self._line(f"{group.prompt.dataset} row {group.prompt.row}: {_verdict(episode)}", "bold")
             for message in episode.messages:
-                content = _shortened(str(message.get("content") or "")).replace("\n", "\n    ")
+                content = shortened(str(message.get("content") or "")).replace("\n", "\n    ")
                 self._line(f"  {message['role']}: {content}", "" if message["role"] == "assistant" else "dim")
 
-    def finish(
-        self,
-        before: Mapping[str, float],
-        after: Mapping[str, float],
-        model_path: str | Path | None,
-        log_path: str | Path,
-    ) -> None:
-        """Say how the held-out figures changed and where the results are."""
-        for name, label in _HELD_OUT.items():
-            scores = {
-                when: each[name] for when, each in (("before", before), ("after", after)) if name in each
-            }
-            if known := [f"{score:.3f} {when}" for when, score in scores.items()]:
-                change = f" ({after[name] - before[name]:+.3f})" if len(known) == 2 else ""
-                self.result(f"Held-out {label}: {', '.join(known)}{change}")
+    def glimpse(self, groups: Sequence[Group]) -> None:
+        """Show a reply of the first step, and then one now and then."""
+        if monotonic() >= self._next_glimpse:
+            self._next_glimpse = monotonic() + _GLIMPSE_SECONDS
+            self.samples(groups, 1)
+
+    def finish(self, steps: Sequence[Mapping[str, Any]], model_path: Path | None, log_path: Path) -> None:
+        """Say what changed over the run's logged steps, where the results are, and what to type next."""
+        self.result(*progress(steps))
+        commands = [f"coppice report {quote(str(log_path))}"]
         if model_path is not None:
             self.result(f"Model: {model_path}")
-        self.result(f"Logs:  {log_path}")
+            commands.append(f"coppice export {quote(str(model_path))} my-model")
+        self.result(f"Logs:  {log_path}", "Next:  " + "\n       ".join(commands))
 
     def result(self, *lines: str) -> None:
         self._bars.live.stop()
@@ -179,23 +182,27 @@ def _verdict(episode: Episode) -> str:
     feedback = episode.feedback
     cells = [f"unscored ({feedback.failure})" if feedback.reward is None else f"reward {feedback.reward:g}"]
     if feedback.extracted is not None:
-        cells.append(f"read as {_shortened(feedback.extracted)!r}")
+        cells.append(f"read as {shortened(feedback.extracted)!r}")
     if episode.sample.stop_reason == "length":
         cells.append("cut off")
     return ", ".join(cells)
 
 
-def _shortened(text: str) -> str:
+def shortened(text: str, limit: int = _SAMPLE_CHARACTERS) -> str:
     """The start and the end of a long text: the question and the answer tend to be there."""
-    half = _SAMPLE_CHARACTERS // 2
-    return text if len(text) <= _SAMPLE_CHARACTERS else f"{text[:half]} [...] {text[-half:]}"
+    half = limit // 2
+    return text if len(text) <= limit else f"{text[:half]} [...] {text[-half:]}"
 
 
 def printable(text: str) -> str:
     return _UNPRINTABLE.sub(lambda match: match[0].encode("unicode_escape").decode(), text)
 
 
-def _duration(seconds: float) -> str:
+def _left(seconds: float) -> str:
+    return f"{duration(seconds)} left"
+
+
+def duration(seconds: float) -> str:
     minutes, second = divmod(round(seconds), 60)
     hours, minute = divmod(minutes, 60)
     return f"{hours}h{minute:02d}m" if hours else f"{minute}m{second:02d}s"

@@ -1,40 +1,105 @@
 """Plain explanations of why a run is not learning."""
 
-from collections import deque
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+import math
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+from statistics import fmean, pstdev, variance
+from typing import Any
 
 from coppice.types import Group
 
 # A weak model on a small batch often goes two or three steps without a right answer, then learns.
 _STEPS_WITHOUT_SIGNAL = 5
 _STEPS_CUT_OFF = 3
+_WINDOW = 10  # steps over which a noisy figure is averaged
+_COLLAPSED = 0.1  # of the entropy at the start
+_STANDARD_ERRORS = 2.0  # by which two means must differ
+
+_WATCHED = (
+    "train/reward",
+    "train/groups_with_signal",
+    "train/truncation_rate",
+    "train/approx_entropy",
+    "validation/accuracy",
+)
+
+NO_SIGNAL_CAUSES = (
+    "Likely causes: the task is too hard or too easy for this model; the reward ignores the reply or "
+    "cannot find the answer in it (see `extracted` in rollouts.jsonl); or the replies are too alike "
+    "(raise policy.generation.temperature or num_generations_per_prompt)."
+)
 
 
-@dataclass(frozen=True)
+@dataclass
 class _History:
-    groups: Sequence[Group]  # of the latest step
-    metrics: Sequence[Mapping[str, float]]  # of the latest steps, oldest first
+    groups: Sequence[Group] = ()  # of the latest training step
+    series: dict[str, dict[int, float]] = field(default_factory=lambda: defaultdict(dict))  # by name and step
+    varied: set[str] = field(default_factory=set)  # the reward parts that have told replies apart
+    held_out_error: float = 0.0  # the largest standard error that a validation has had
+
+    def add(self, step: int, metrics: Mapping[str, float | None]) -> None:
+        for name, value in metrics.items():
+            if name.startswith(_WATCHED) and value is not None and math.isfinite(value):
+                self.series[name][step] = value
+
+    def values(self, name: str) -> list[float]:
+        return list(self.series.get(name, {}).values())
 
     def held(self, name: str, steps: int, test: Callable[[float], bool]) -> bool:
         """Whether the metric passed the test at each of the last `steps` steps."""
-        values = [metrics[name] for metrics in list(self.metrics)[-steps:] if name in metrics]
+        values = self.values(name)[-steps:]
         return len(values) == steps and all(map(test, values))
+
+    @property
+    def parts(self) -> dict[str, list[float]]:
+        """Each reward part's mean at each step."""
+        prefix = "train/rewards/"
+        return {
+            name.removeprefix(prefix): self.values(name) for name in self.series if name.startswith(prefix)
+        }
+
+
+_Check = Callable[[_History], str | None]
 
 
 class Diagnoses:
-    """Watches training steps and names each kind of trouble once."""
+    """Watches a run's steps and names each kind of trouble once."""
 
-    def __init__(self) -> None:
-        self._metrics: deque[Mapping[str, float]] = deque(maxlen=max(_STEPS_WITHOUT_SIGNAL, _STEPS_CUT_OFF))
-        self._checks = [_graders_fail, _no_signal, _cut_off]
+    def __init__(self, logged: Iterable[Mapping[str, Any]] = ()) -> None:
+        """`logged` are the metrics of the steps before a resume."""
+        self._history = history = _History()
+        for metrics in logged:
+            history.add(metrics["step"], metrics)
+        history.varied = {name for name, means in history.parts.items() if len(set(means)) > 1}
+        self._training: list[_Check] = [_graders_fail, _no_signal, _flat_part, _cut_off, _entropy_collapses]
+        self._validation: list[_Check] = [_validation_falls]
 
-    def observe(self, groups: Sequence[Group], metrics: Mapping[str, float]) -> list[str]:
-        """The new messages after a training step. `metrics` includes the step's `rollout_metrics`."""
-        self._metrics.append(dict(metrics))
-        history = _History(groups, self._metrics)
-        found = {check: message for check in self._checks if (message := check(history))}
-        self._checks = [check for check in self._checks if check not in found]
+    def trained(self, step: int, groups: Sequence[Group], metrics: Mapping[str, float]) -> list[str]:
+        """The new messages, from a step's metrics so far. Call it again when there are more."""
+        self._history.groups = groups
+        self._history.add(step, metrics)
+        compared = [group.episodes for group in groups if len(group.episodes) > 1]
+        for episodes in compared or [[episode for group in groups for episode in group.episodes]]:
+            seen: dict[str, float] = {}
+            for name, value in (part for episode in episodes for part in episode.feedback.parts.items()):
+                if seen.setdefault(name, value) != value:
+                    self._history.varied.add(name)
+        return self._found(self._training)
+
+    def validated(self, step: int, groups: Sequence[Group], metrics: Mapping[str, float]) -> list[str]:
+        self._history.add(step, metrics)
+        scored = (
+            [x.feedback.reward for x in group.episodes if x.feedback.reward is not None] for group in groups
+        )
+        if means := [fmean(rewards) for rewards in scored if rewards]:
+            error = pstdev(means) / math.sqrt(len(means))
+            self._history.held_out_error = max(self._history.held_out_error, error)
+        return self._found(self._validation)
+
+    def _found(self, checks: list[_Check]) -> list[str]:
+        found = {check: message for check in checks if (message := check(self._history))}
+        checks[:] = [check for check in checks if check not in found]
         return list(found.values())
 
 
@@ -65,10 +130,23 @@ def _no_signal(history: _History) -> str | None:
         cause = "Rewards differ only between prompts."
     return (
         f"No group has had signal for {_STEPS_WITHOUT_SIGNAL} steps: all the replies to a prompt score the "
-        f"same, so the reward teaches the model nothing. {cause}\n"
-        "Likely causes: the task is too hard or too easy for this model; the reward ignores the reply or "
-        "cannot find the answer in it (see `extracted` in rollouts.jsonl); or the replies are too alike "
-        "(raise policy.generation.temperature or num_generations_per_prompt)."
+        f"same, so the reward teaches the model nothing. {cause}\n{NO_SIGNAL_CAUSES}"
+    )
+
+
+def _flat_part(history: _History) -> str | None:
+    parts = history.parts
+    flat = [
+        name for name in parts if name not in history.varied and len(parts[name]) >= _STEPS_WITHOUT_SIGNAL
+    ]
+    if not (flat and history.varied):  # where nothing varies, no group has signal
+        return None
+    named = ", ".join(f"{name} (lately {parts[name][-1]:g})" for name in flat)
+    return (
+        f"Part of the reward has never differed between the replies to a prompt, so it teaches "
+        f"nothing: {named}.\n"
+        "Likely causes: the model always or never earns it; it looks for a form that the prompt does not ask "
+        "for; or it ignores the reply. coppice check shows what it gives a right and a wrong answer."
     )
 
 
@@ -81,7 +159,44 @@ def _cut_off(history: _History) -> str | None:
         return None  # the best reward fits in the limit
     return (
         f"Most replies have been cut off at the length limit for {_STEPS_CUT_OFF} steps "
-        f"({history.metrics[-1]['train/truncation_rate']:.0%} in the last), so they are scored unfinished.\n"
+        f"({history.values('train/truncation_rate')[-1]:.0%} in the last), so they are scored unfinished.\n"
         "Likely causes: policy.generation.max_new_tokens or policy.max_total_sequence_length is too low for "
         "the task, or the model ends its turn with a token that is not in policy.generation.stop_token_ids."
+    )
+
+
+def _entropy_collapses(history: _History) -> str | None:
+    entropies = history.values("train/approx_entropy")
+    if len(entropies) <= _WINDOW:
+        return None
+    first, last = fmean(entropies[:3]), fmean(entropies[-_WINDOW:])
+    if last >= _COLLAPSED * first:
+        return None
+    return (
+        f"Entropy has collapsed, from {first:.3g} at the start to {last:.3g} over the last {_WINDOW} "
+        "steps: the model gives nearly one reply to a prompt, so it will find little that is new.\n"
+        "Likely causes: the learning rate is too high; the task is learnt, or has too few prompts; or "
+        "nothing holds the model back (raise loss_fn.reference_policy_kl_penalty, or loss_fn.ratio_clip_max)."
+    )
+
+
+def _validation_falls(history: _History) -> str | None:
+    if not (scores := history.series.get("validation/accuracy")):
+        return None
+    best, now = max(scores, key=scores.__getitem__), max(scores)
+    since = [reward for step, reward in history.series["train/reward"].items() if step > best]
+    count = min(_WINDOW, len(since) // 2)
+    if count < 2 or scores[best] - scores[now] <= _STANDARD_ERRORS * math.sqrt(2) * history.held_out_error:
+        return None
+    then, lately = since[:count], since[-count:]
+    if fmean(lately) - fmean(then) <= _STANDARD_ERRORS * math.sqrt(
+        (variance(then) + variance(lately)) / count
+    ):
+        return None
+    return (
+        f"Training reward is rising while validation falls: since step {best}, the one has gone from "
+        f"{fmean(then):.3f} to {fmean(lately):.3f}, and the other from {scores[best]:.3f} to "
+        f"{scores[now]:.3f}.\n"
+        "Likely causes: the model has found a way to score without doing the task (read its best replies in "
+        "coppice report); it is memorising too few prompts; or the two sets differ in kind or in reward."
     )

@@ -4,6 +4,8 @@ from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
+from coppice.report.console import duration
+
 _IGNORED_SHOWN = 12
 
 
@@ -26,6 +28,8 @@ def describe_check(found: Mapping[str, Any]) -> Iterator[str]:
         yield from map(_dataset, found["datasets"])
         yield from found["notes"]
         yield from _sample(found["sample"])
+        for trial in found["rewards"]:
+            yield from _trial(trial)
         memory = found["memory"]
         cache = f", and while sampling up to {memory['cache_limit_gb']:.1f} GB of cache"
         yield f"\nSteps: {found['steps']:,}" if found["steps"] else "\nIt evaluates, and trains nothing."
@@ -37,7 +41,38 @@ def describe_check(found: Mapping[str, Any]) -> Iterator[str]:
         if memory["state_gb"] + memory["activations_gb"] > memory["device_gb"]:
             remedies = "more devices, a smaller model, shorter sequences or activation checkpointing"
             yield f"That will not fit. Use {remedies}."
-    yield "No errors."
+    if "sampled" in found:
+        yield from _sampled(found["sampled"], found["steps"])
+    warnings = found.get("warnings", ())
+    yield from (f"warning: {text}" for text in warnings)
+    yield f"No errors, but {len(warnings)} warning{'s' * (len(warnings) > 1)}." if warnings else "No errors."
+
+
+def _trial(trial: Mapping[str, Any]) -> Iterator[str]:
+    scores = trial["scores"]
+    form = f", with answers given as {trial['form']!r}" * (trial["form"] != "...")
+    yield f"\nRewards of env.{trial['env']} on {trial['rows']} of the rows of {trial['dataset']}{form}:"
+    names = dict.fromkeys(name for score in scores.values() for name in score["rewards"])
+    rows = [(name, [score["rewards"].get(name) for score in scores.values()]) for name in names]
+    rows += [("weighted sum", [score["reward"] for score in scores.values()])] * (len(rows) != 1)
+    width = max(len(name) for name, _ in rows)
+    yield f"  {'':{width}}" + "".join(f"{kind:>9}" for kind in scores)
+    for name, values in rows:
+        yield f"  {name:{width}}" + "".join(f"{'failed' if x is None else f'{x:.3g}':>9}" for x in values)
+
+
+def _sampled(figures: Mapping[str, Any], steps: int) -> Iterator[str]:
+    cells = {
+        "groups_with_signal": "{:.0%} of groups have signal",
+        "reward": "mean reward {:.3f}",
+        "mean_gen_tokens_per_sample": "{:.0f} tokens a reply",
+        "truncation_rate": "{:.0%} cut off",
+        "num_unscored": "{} unscored",
+    }
+    known = (text.format(figures[name]) for name, text in cells.items() if figures[name] is not None)
+    yield f"\nThe untrained model, on {figures['prompts']:,} of the run's prompts: {', '.join(known)}."
+    seconds = figures["seconds_per_step"]
+    yield f"Expect about {seconds:.1f} s a step, and {duration(seconds * steps)} in all, besides validation."
 
 
 def _devices(resources: Mapping[str, Mapping[str, int]], cluster: Mapping[str, int]) -> str:

@@ -88,6 +88,9 @@ class RunFolder:
         """Append the step's one object, with its training and validation metrics together."""
         self._append("metrics.jsonl", [{"step": step, **metrics}])
 
+    def log_diagnosis(self, step: int, message: str) -> None:
+        self._append("diagnoses.jsonl", [{"step": step, "message": message}])
+
     def log_rollouts(
         self,
         step: int,
@@ -163,6 +166,7 @@ def _episode_records(
             "row": group.prompt.row,
             "group": group.id,
             "messages": pictures.with_paths(episode.messages, folder),
+            "env": group.prompt.env_name,
             "answer": group.prompt.answer,
             "reward": episode.feedback.reward,
             "rewards": episode.feedback.parts,

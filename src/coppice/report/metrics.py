@@ -4,11 +4,15 @@ import math
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from statistics import fmean
+from typing import Any
 
 from coppice.types import Group
 
 PerEpisode = Sequence[Sequence[float | None]]  # [groups][episodes], None where unscored
 _Figures = dict[str, float | None]
+
+_HELD_OUT = {"validation/val_loss": "loss", "validation/loss": "loss", "validation/accuracy": "accuracy"}
+_ENDS = 5  # the steps at each end of a run that stand for its start and its finish
 
 
 def rollout_metrics(
@@ -34,6 +38,31 @@ def validation_metrics(groups: Sequence[Group]) -> dict[str, float]:
     for dataset, members in _by_dataset(groups).items():
         metrics |= _named(f"validation-{dataset}", _validation([groups[i] for i in members]))
     return metrics
+
+
+def held_out_labels(metrics: Mapping[str, Any]) -> dict[str, str]:
+    """What to call a step's validation scores. For sampled replies, `accuracy` is any mean reward."""
+    labels = _HELD_OUT | ({"validation/accuracy": "reward"} if "validation/avg_length" in metrics else {})
+    return {name: label for name, label in labels.items() if metrics.get(name) is not None}
+
+
+def progress(steps: Sequence[Mapping[str, Any]]) -> list[str]:
+    """Lines on how the held-out and the training figures moved over a run's logged steps."""
+    lines, validated = [], [metrics for metrics in steps if held_out_labels(metrics)]
+    for name, label in held_out_labels(validated[-1]).items() if validated else ():
+        first, last = validated[0], validated[-1]
+        scores = f"{last[name]:.3f} at step {last['step']}"
+        if first is not last and first.get(name) is not None:
+            scores = f"{first[name]:.3f} at step {first['step']}, {scores} ({last[name] - first[name]:+.3f})"
+        lines.append(f"Held-out {label}: {scores}")
+    label = "reward" if any("train/groups_with_signal" in metrics for metrics in steps) else "loss"
+    values = [value for metrics in steps if (value := metrics.get(f"train/{label}")) is not None]
+    if count := min(_ENDS, len(values) // 2):
+        before, after = fmean(values[:count]), fmean(values[-count:])
+        first_steps = f"the first {count} steps" if count > 1 else "the first step"
+        change = f"{before:.3f} in {first_steps}, {after:.3f} in the last ({after - before:+.3f})"
+        lines.append(f"Training {label}: {change}")
+    return lines
 
 
 def _training(groups: Sequence[Group], rewards: PerEpisode, signal: PerEpisode) -> _Figures:

@@ -1,9 +1,11 @@
 """The pictures of logged messages, as files beside the log."""
 
+import re
 from collections.abc import Sequence
 from io import BytesIO
 from pathlib import Path
 
+from coppice.errors import InputError
 from coppice.types import Message, Picture
 
 FOLDER = "images"
@@ -20,6 +22,30 @@ def with_paths(messages: Sequence[Message], folder: Path) -> list[Message]:
         else message
         for message in messages
     ]
+
+
+def with_pictures(messages: Sequence[Message], folder: Path) -> list[Message]:
+    """The reverse, with the pictures as they were logged."""
+    loaded = []
+    for message in messages:
+        if names := logged_paths(message):
+            try:
+                message = message | {
+                    "images": [Picture(Path(x).stem, (folder / x).read_bytes()) for x in names]
+                }
+            except OSError as error:
+                raise InputError.at(
+                    "", f"cannot read {error.filename}: {error.strerror}. Restore it."
+                ) from error
+        loaded.append(message)
+    return loaded
+
+
+def logged_paths(message: Message) -> list[str]:
+    """Only such as a run writes, so that a log cannot name a file elsewhere."""
+    names = message.get("images")
+    listed = names if isinstance(names, list) else ()
+    return [x for x in listed if isinstance(x, str) and re.fullmatch(rf"{FOLDER}/\w+\.\w+", x)]
 
 
 def shrunk(data: bytes, side: int) -> bytes:

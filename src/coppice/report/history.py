@@ -1,0 +1,100 @@
+"""Reads run folders back, also while their runs are still writing."""
+
+import json
+import re
+from collections.abc import Callable, Generator, Iterator
+from pathlib import Path
+from typing import Any, TypeVar
+
+from pydantic import BaseModel, ConfigDict, FiniteFloat, TypeAdapter, ValidationError
+
+from coppice.errors import InputError
+from coppice.types import Message
+
+T = TypeVar("T")
+
+
+class Record(BaseModel):
+    """A line of rollouts.jsonl."""
+
+    model_config = ConfigDict(strict=True)
+
+    step: int
+    split: str
+    dataset: str
+    row: int
+    group: int
+    messages: list[Message]
+    reward: FiniteFloat | None
+    rewards: dict[str, FiniteFloat | None] = {}
+    advantage: FiniteFloat | None = None
+    stop_reason: str = ""
+    num_tokens: int = 0
+    env: str | None = None
+    answer: str | None = None
+    extracted: str | None = None
+    failure: str | None = None
+
+    @property
+    def group_key(self) -> tuple[int, str, int]:
+        return self.step, self.split, self.group
+
+
+class _Diagnosis(BaseModel):
+    step: int
+    message: str
+
+
+_FIGURES = TypeAdapter(dict[str, float | None])
+
+
+def find_runs(log_dir: str | Path) -> list[Path]:
+    """A run's folder itself, or the runs in their parent, oldest first."""
+    folder = Path(log_dir).expanduser()
+    if (folder / "metrics.jsonl").is_file():
+        return [folder]
+    runs = [
+        log.parent for log in folder.glob("exp_*/metrics.jsonl") if re.fullmatch(r"exp_\d+", log.parent.name)
+    ]
+    if not runs:
+        raise InputError.at(
+            "", f"{folder} holds no run. Give a run's logger.log_dir, or an exp_NNN folder in it."
+        )
+    return sorted(runs, key=lambda run: int(run.name.removeprefix("exp_")))
+
+
+def read_metrics(folder: Path) -> Iterator[dict[str, Any]]:
+    def step(line: Any) -> dict[str, Any]:
+        return _FIGURES.validate_python(line) | {"step": int(line["step"])}
+
+    return (metrics for _, metrics in _lines(folder / "metrics.jsonl", step))
+
+
+def read_diagnoses(folder: Path) -> list[dict[str, Any]]:
+    return [each.model_dump() for _, each in _lines(folder / "diagnoses.jsonl", _Diagnosis.model_validate)]
+
+
+def read_rollouts(folder: Path, start: int = 0) -> Generator[tuple[int, Record]]:
+    """Each record from byte `start` on, with the byte at which it begins."""
+    return _lines(folder / "rollouts.jsonl", Record.model_validate, start)
+
+
+def _lines(path: Path, parse: Callable[[Any], T], start: int = 0) -> Generator[tuple[int, T]]:
+    try:
+        with path.open("rb") as file:
+            file.seek(start)
+            for number, line in enumerate(file, 1):
+                try:
+                    if line.strip():
+                        yield start, parse(json.loads(line))
+                except (ValueError, LookupError, TypeError, OverflowError, RecursionError) as error:
+                    if not line.endswith(b"\n"):  # the run is in the middle of writing it
+                        return
+                    fields = error.errors()[0]["loc"][:1] if isinstance(error, ValidationError) else ()
+                    fault = "".join(f"has no usable {name}" for name in fields) or "is not as a run writes it"
+                    raise InputError.at("", f"{path} line {number} {fault}. Correct or remove it.") from None
+                start += len(line)
+    except FileNotFoundError:
+        return
+    except OSError as error:
+        raise InputError.at("", f"cannot read {path}: {error.strerror}.") from error
