@@ -42,7 +42,7 @@ def test_a_run_learns_and_says_so(recipe, capsys):
     result = coppice.run(recipe(grpo=grpo), reward=ascii_share)
     before, after = (result.metrics[index]["validation/accuracy"] for index in (0, -1))
     assert after > before + 0.3
-    assert f"{before:.3f} before, {after:.3f} after" in capsys.readouterr().out
+    assert f"reward: {before:.3f} at step 0, {after:.3f} at step 21" in capsys.readouterr().out
     assert all(step["train/token_mult_prob_error"] < 1.0001 for step in result.metrics[1:])
 
 
