@@ -2,6 +2,7 @@
 
 Every weight is sharded over all the ranks. A block that transformers' plan can split is split among the
 tensor-parallel ranks and sharded over the others. The rest is gathered whole, and computed by each of them.
+A vision tower is gathered with the embeddings, as ranks differ in how often they run it.
 """
 
 from collections.abc import Callable
@@ -9,7 +10,7 @@ from functools import partial
 from typing import Any, TypeVar
 
 import torch
-from torch import distributed, nn
+from torch import Tensor, distributed, nn
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 from torch.distributed.fsdp import CPUOffloadPolicy, OffloadPolicy, fully_shard
 from torch.distributed.tensor import Replicate, Shard, distribute_tensor
@@ -18,6 +19,7 @@ from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, 
 from coppice.errors import InputError
 from coppice.models.language_model import LanguageModel, StockModel, TreeModel
 from coppice.models.products import plain_forward
+from coppice.models.vision import tower_parameters
 from coppice.train.context import split_forward
 
 T = TypeVar("T")
@@ -78,6 +80,8 @@ class Layout:
         for table in model.module.modules():
             if isinstance(table, nn.Embedding):
                 table.sparse = False
+        if model.sight and model.sight.trained:
+            model.module.get_input_embeddings().register_forward_hook(partial(_with_tower, model.module))
         model.around = partial(_through, self._shard(_Root(model.module), self._all, self._tensor))
         model.context = self.context
 
@@ -106,6 +110,11 @@ def _through(root: Any, run: Callable[[], T]) -> T:
     if not torch.is_grad_enabled():  # otherwise the backward pass does it
         root.reshard()
     return result
+
+
+def _with_tower(module: Any, _: nn.Module, __: Any, embedded: Tensor) -> Tensor:
+    """So that the ranks add up the same gradients in the same order, whether or not they had a picture."""
+    return embedded + 0 * sum(each.flatten()[0] for each in tower_parameters(module))
 
 
 def _styles(plan: dict[str, str], block: str) -> dict[str, str]:

@@ -12,7 +12,6 @@ from torch.distributed.tensor import DTensor, distribute_tensor
 from torch.nn import Parameter
 
 from coppice.models.distribution import Reading
-from coppice.models.vision import tower_parameters
 from coppice.train.context import all_rows, own_rows
 from coppice.train.gathering import write_in_turn
 from coppice.train.learner import Learner, paths_of
@@ -39,9 +38,6 @@ class ShardedLearner(Learner):
                 (0 * read[:, 1].sum()).backward()
 
     def _at_head(self, states: Tensor, reading: Reading, given: Tensor) -> Tensor:
-        if self.model.sight and self.model.sight.trained and torch.is_grad_enabled():
-            # The ranks add up the same gradients, whether or not they had a picture.
-            states = states + 0 * sum(each.flatten()[0] for each in tower_parameters(self.model.module))
         if (mesh := self.model.context) is None:
             return super()._at_head(states, reading, given)
         return all_rows(
