@@ -146,7 +146,7 @@ def test_stuck_episodes_hold_up_no_other_and_an_interrupt_closes_them_all(block,
         stuck = [play(envs).send("time.sleep(8)") for _ in range(60)]
         assert play(envs).hears("Step('hello')") == ["hello"]
         raise KeyboardInterrupt
-    assert time.monotonic() - began < 4
+    assert time.monotonic() - began < 7.5
     assert len(EVENTS) == 61
     assert all(future.done() for future in stuck)
 

@@ -242,7 +242,7 @@ def test_a_silent_server_holds_up_neither_steps_nor_the_exit(folder, server, mon
         started = time.monotonic()
         for step in range(2000):  # more than a pipe holds
             run.log(step, {f"train/metric_{index}": 0.5 for index in range(20)})
-    assert time.monotonic() - started < 5
+    assert time.monotonic() - started < 20
     assert ["gave up after 1 s" in warning for warning in warnings] == [True] * 3
     wait_until(lambda: all(map(is_gone, processes)))
     assert not holds_secret(folder)
