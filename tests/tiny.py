@@ -77,7 +77,7 @@ def save_tiny_model(folder, family, dtype="float32", **changes):
     return folder
 
 
-def load(folder, **policy):
+def load(folder, device="cpu", adapted=False, **policy):
     """The model as Coppice runs it."""
     import torch
 
@@ -85,7 +85,7 @@ def load(folder, **policy):
     from coppice.models.loading import load_model, read_model_config
 
     policy = PolicyConfig(model_name=str(folder), **policy)
-    return load_model(policy, read_model_config(policy), torch.device("cpu"))
+    return load_model(policy, read_model_config(policy), torch.device(device), adapted=adapted)
 
 
 def load_stock(folder):

@@ -7,7 +7,8 @@ import torch
 
 from coppice.errors import RunError
 from coppice.generate import Generator, Request, Stopping, decoders
-from coppice.generate.engine import Sampling, draw
+from coppice.generate.drawing import draw
+from coppice.generate.engine import Sampling
 from coppice.models import kernels, products
 from coppice.models.distribution import Distribution
 from coppice.train.learner import Learner

@@ -28,7 +28,7 @@ def groups(seed=0):
 def weighted(indices, logprobs):
     """A loss in which every token of every sequence has a weight of its own."""
     return sum(
-        (each * torch.arange(len(each)).add(index).cos()).sum()
+        (each * torch.arange(len(each), device=each.device).add(index).cos()).sum()
         for index, each in zip(indices, logprobs, strict=True)
     )
 

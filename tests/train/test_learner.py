@@ -25,7 +25,9 @@ def check_against_stock(folder, budget, sampling=None, warp=lambda logits: logit
     assert value == pytest.approx(expected.item(), abs=10 * tolerance)
     largest = max(parameter.grad.norm() for parameter in stock.parameters())
     for (name, ours), theirs in zip(model.module.named_parameters(), stock.parameters(), strict=True):
-        assert (ours.grad - theirs.grad).norm() <= tolerance * (theirs.grad.norm() + 1e-2 * largest), name
+        assert (ours.grad.cpu() - theirs.grad).norm() <= tolerance * (theirs.grad.norm() + 1e-2 * largest), (
+            name
+        )
     return model
 
 

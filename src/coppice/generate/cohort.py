@@ -147,7 +147,7 @@ class Cohort:
                 )
                 keys, values = (x[None, owner, :, :fork] for x in self.prompts.layers[layer])
                 outputs.append(
-                    _joined(
+                    kernels.joined(
                         kernels.attend(
                             asking, own[0], own[1], scale, mask(row, fork, ends[row], window, query.dtype)
                         ),
@@ -196,7 +196,7 @@ class Cohort:
         shared, shared_sum = kernels.attend(folded, keys, values, scale, self._mask(window, query))
         shared = shared.reshape(len(fold), -1).index_select(0, unfold).view(own.shape)
         shared_sum = shared_sum.reshape(len(fold), -1).index_select(0, unfold).view(own_sum.shape)
-        return _joined((own, own_sum), (shared, shared_sum)).reshape(rows, -1, own.shape[-1])
+        return kernels.joined((own, own_sum), (shared, shared_sum)).reshape(rows, -1, own.shape[-1])
 
     def advance(self) -> None:
         self.generated, self._own_mask = self.generated + 1, None
@@ -238,12 +238,6 @@ class Cohort:
             hidden = (behind <= 0) | (behind + own >= window) if window else behind <= 0
             self._masks[window] = kernels.hide(hidden, query.dtype)
         return self._masks[window]
-
-
-def _joined(first: tuple[Tensor, Tensor], second: tuple[Tensor, Tensor]) -> Tensor:
-    """Attention over two blocks of keys, from each one's output and log-sum-exp, which it overwrites."""
-    weight = second[1].sub_(first[1]).sigmoid_().unsqueeze(-1)
-    return first[0].lerp_(second[0], weight.to(first[0].dtype))
 
 
 def _blank(like: Tensor, members: int, tokens: int) -> Tensor:

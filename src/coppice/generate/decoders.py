@@ -45,8 +45,8 @@ class Decoder(Protocol):
     def admit(self, forks: Sequence[Fork]) -> Tensor:
         """Add the forks' rows after the present ones, and return their first logits. [rows, vocabulary]"""
 
-    def past(self, row: int) -> Past | None:
-        """What a later fork needs so as not to compute this row again, if there is room to keep it."""
+    def past(self, row: int, tokens: int) -> Past | None:
+        """What a later fork needs so as not to compute the row's first `tokens` again, if there is room."""
 
     def retire(self, alive: Sequence[bool]) -> list[int]:
         """Drop finished rows. Returns the rows that remain, in their new order."""
@@ -118,7 +118,7 @@ class TreeDecoder:
             passes.setdefault(end // PREFILL_TOKENS, {})[row] = added[row]
         return self.model.head(torch.cat([cohort.extend(rows) for rows in passes.values()]))
 
-    def past(self, row: int) -> Past | None:
+    def past(self, row: int, tokens: int) -> Past | None:
         cohort, span = next((cohort, span) for cohort, span in self._spans() if row < span.stop)
         if sum(each.tokens for each in self.held) + cohort.width + cohort.generated > self.capacity // 2:
             return None
@@ -186,7 +186,7 @@ class StockDecoder:
         self.length += self.model.shift(fork.prompt)
         return logits
 
-    def past(self, row: int) -> Past | None:
+    def past(self, row: int, tokens: int) -> Past | None:
         return None
 
     def retire(self, alive: Sequence[bool]) -> list[int]:

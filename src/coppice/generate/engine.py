@@ -1,9 +1,11 @@
 """The scheduler: admits prompts while there is room, samples, and retires each row as it stops."""
 
+import math
 from collections import abc
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack, closing, contextmanager
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 from itertools import groupby
 from typing import Protocol
 
@@ -12,8 +14,12 @@ import torch
 from torch import Tensor
 
 from coppice.errors import RunError
-from coppice.generate.decoders import Decoder, Fork, StockDecoder, TreeDecoder
+from coppice.generate.bursts import BurstDecoder, open_slots
+from coppice.generate.decoders import Fork, StockDecoder, TreeDecoder
+from coppice.generate.drawing import sample
 from coppice.generate.past import Past
+from coppice.generate.slots import Slots
+from coppice.models import fast
 from coppice.models.distribution import Distribution
 from coppice.models.language_model import LanguageModel, StockModel, TreeModel
 from coppice.types import Sample, StopReason
@@ -84,6 +90,20 @@ class _Row:
     continues: bool
     tokens: list[int] = field(default_factory=list)
     logprobs: list[float] = field(default_factory=list)
+    reason: StopReason | None = None
+
+    def extend(self, tokens: list[int], logprobs: list[float]) -> None:
+        """Only the last can be a stop token or reach the limit. Any after a stop string are dropped."""
+        if any(map(math.isnan, logprobs)):
+            raise RunError(
+                "The model's logits are not finite. Lower the learning rate, or check its weights."
+            )
+        size = 1 if self.stopping.strings else len(tokens)
+        for start in range(0, len(tokens), size):
+            if not self.reason:
+                self.tokens += tokens[start : start + size]
+                self.logprobs += logprobs[start : start + size]
+                self.reason = self.stopping.reason(self.tokens, self.limit)
 
 
 class Generator:
@@ -106,7 +126,15 @@ class Generator:
                     numbered += len(requests)
                 yield from sampling.step()
 
-    def decoder(self) -> Decoder:
+    @cached_property
+    def _slots(self) -> Slots | None:
+        if isinstance(self.model, TreeModel) and fast.on_gpu(self.model.device):
+            return open_slots(self.model, self.distribution, self.stopping.token_ids)
+        return None
+
+    def decoder(self) -> TreeDecoder | StockDecoder | BurstDecoder:
+        if self._slots:
+            return BurstDecoder(self._slots, self.memory_bytes)
         match self.model:
             case TreeModel():
                 return TreeDecoder(self.model, self.memory_bytes)
@@ -115,19 +143,10 @@ class Generator:
         raise TypeError(f"no decoder for {type(self.model).__name__}")
 
     def extend(self, rows: list[_Row], logits: Tensor) -> None:
-        logprobs = self.distribution.filtered(self.distribution.unfiltered(logits))
-        if self.distribution.temperature == 0:
-            tokens = logprobs.argmax(-1, keepdim=True)
-        else:
-            tokens = draw(logprobs.exp(), logprobs.new_tensor([[row.random.random()] for row in rows]))
-        chosen = logprobs.gather(-1, tokens)
-        if chosen.isnan().any():
-            raise RunError(
-                "The model's logits are not finite. Lower the learning rate, or check its weights."
-            )
-        for row, [token], [logprob] in zip(rows, tokens.tolist(), chosen.tolist(), strict=True):
-            row.tokens.append(token)
-            row.logprobs.append(logprob)
+        uniforms = [[row.random.random()] for row in rows]
+        tokens, logprobs = sample(self.distribution, logits, logits.new_tensor(uniforms, dtype=torch.float32))
+        for row, token, logprob in zip(rows, tokens.tolist(), logprobs.tolist(), strict=True):
+            row.extend([token], [logprob])
 
 
 class Sampling:
@@ -167,20 +186,25 @@ class Sampling:
     @torch.inference_mode()
     def step(self) -> list[Finished]:
         decoder, rows, forks, waiting = self._decoder, self._rows, self._forks, self._waiting
-        logits = [decoder.step([row.tokens[-1] for row in rows])] if rows else []
+        last, logits, ahead = [row.tokens[-1] for row in rows], [], 0
+        if rows and isinstance(decoder, BurstDecoder):
+            left, ahead = [row.limit - len(row.tokens) for row in rows], len(rows)
+            for row, drawn in zip(rows, decoder.burst(last, left, [row.random for row in rows]), strict=True):
+                row.extend(*drawn)
+        elif rows and not isinstance(decoder, BurstDecoder):
+            logits.append(decoder.step(last))
         while forks and (count := decoder.admissible(forks)):
             logits.append(decoder.admit(forks[:count]))
             rows += [row for siblings in waiting[:count] for row in siblings]
             del forks[:count], waiting[:count]
-        if not rows:
-            return []
-        self._generator.extend(rows, torch.cat(logits) if len(logits) > 1 else logits[0])
-        reasons, finished = [row.stopping.reason(row.tokens, row.limit) for row in rows], []
-        for place, (row, reason) in enumerate(zip(rows, reasons, strict=True)):
-            if reason:
-                past = decoder.past(place) if row.continues else None
-                finished.append((row.request, row.index, Sample(row.tokens, row.logprobs, reason, past)))
-        self._rows = [rows[index] for index in decoder.retire([reason is None for reason in reasons])]
+        if logits:
+            self._generator.extend(rows[ahead:], torch.cat(logits) if len(logits) > 1 else logits[0])
+        finished = []
+        for place, row in enumerate(rows):
+            if row.reason:
+                past = decoder.past(place, len(row.prompt) + len(row.tokens) - 1) if row.continues else None
+                finished.append((row.request, row.index, Sample(row.tokens, row.logprobs, row.reason, past)))
+        self._rows = [rows[index] for index in decoder.retire([row.reason is None for row in rows])]
         return finished
 
     @contextmanager
@@ -212,11 +236,3 @@ def _resumable(request: Request) -> Request:
     """Only a whole prompt can bring pictures."""
     added = request.prompt[request.past.tokens :] if request.past else ()
     return replace(request, past=None) if min(added, default=0) < 0 else request
-
-
-def draw(probabilities: Tensor, uniforms: Tensor) -> Tensor:
-    """Inverse transform sampling, overwriting `probabilities`. [rows, vocabulary], [rows, 1] -> [rows, 1]"""
-    running = probabilities.cumsum_(-1)
-    # The first token whose running sum reaches a point in (0, total] cannot have probability 0.
-    points = (1 - uniforms).clamp_(min=2**-25) * running[:, -1:]
-    return torch.searchsorted(running, points).clamp_(max=running.shape[-1] - 1)

@@ -1,15 +1,12 @@
 """The keys and values of an episode between its turns."""
 
 from dataclasses import dataclass
-
-from torch import Tensor, nn
+from typing import Any
 
 
 @dataclass(eq=False)
 class Held:
-    """For each layer, two of [key heads, tokens, dim]."""
-
-    layers: dict[nn.Module, list[Tensor]]
+    layers: Any  # laid out as its decoder stores them
     tokens: int
 
 

@@ -7,8 +7,9 @@ import torch
 from torch import Tensor, nn
 from transformers import AttentionInterface
 
-from coppice.models import kernels
+from coppice.models import fast, kernels
 from coppice.models.tree import Tree
+from coppice.models.varlen import Lines, attend_lines
 
 IMPLEMENTATION = "coppice"
 # What models pass along that has no bearing on attention. Any other argument might, so it ends the probe.
@@ -62,6 +63,9 @@ class TreeAttention:
         self.tree = tree
         self.pictures = tree.pictures() if both_ways else []
         self.positions = torch.as_tensor(tree.positions, device=device)
+        self.lines = (
+            Lines(tree.offsets, tree.held, device) if fast.on_gpu(device) and not self.pictures else None
+        )
         self.past = past
         self.keep = keep
         self.kept: KeysValues = {}
@@ -74,6 +78,9 @@ class TreeAttention:
             value = torch.cat([self.past[layer][1], value], 2)
         if self.keep:
             self.kept[layer] = key, value
+        if self.lines:
+            query, key, value = (each[0].transpose(0, 1) for each in (query, key, value))
+            return attend_lines(query, key, value, scale, window, self.lines)[None]
         return _JoinedBlocks.apply(query, key, value, scale, _Blocks(self, window))
 
 

@@ -8,9 +8,13 @@ import torch
 from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
+from coppice.models import fast
+
 # The head makes this many logits at a time, and keeps this many chunks for the backward pass.
 CHUNK_LOGITS = 2**23
 CHUNKS_KEPT = 8
+# On a GPU each chunk also pays for a copy of the head's weights, so they are few and large.
+GPU_BYTES_PER_LOGIT, GPU_CHUNKS_KEPT = 256, 2
 # A nucleus is nearly always among this many tokens, and finding them is far cheaper than a sort.
 NUCLEUS_GUESS = 512
 
@@ -36,17 +40,22 @@ class Distribution:
     def of_targets(self, logits: Tensor, targets: Tensor) -> Tensor:
         """Each target's filtered and unfiltered logprob. [tokens, vocabulary], [tokens] -> [tokens, 2]"""
         if not self.top_k and self.top_p >= 1:
+            if fast.on_gpu(logits.device):
+                return _compiled_picked(logits, targets, self).expand(-1, 2)
             return _Picked.apply(self.scaled(logits), targets[:, None]).expand(-1, 2)
         unfiltered = self.unfiltered(logits)
         return torch.cat(
             [x.gather(-1, targets[:, None]) for x in (self.filtered(unfiltered), unfiltered)], -1
         )
 
-    def filtered(self, logprobs: Tensor) -> Tensor:
+    def filtered(self, logprobs: Tensor, fixed_shapes: bool = False) -> Tensor:
         """Logprobs renormalised over the kept tokens and -inf elsewhere; the same tensor if all are kept."""
         if self.top_k and 0 < self.top_k < logprobs.shape[-1]:
             top = logprobs.detach().topk(self.top_k).values
             least = _nucleus_edge(top, top.softmax(-1), self.top_p) if self.top_p < 1 else top[:, -1:]
+        elif self.top_p < 1 and fixed_shapes:
+            whole = logprobs.detach().sort(descending=True).values
+            least = _nucleus_edge(whole, whole.exp(), self.top_p)
         elif self.top_p < 1:
             top = logprobs.detach().topk(min(NUCLEUS_GUESS, logprobs.shape[-1])).values
             least = _nucleus_edge(top, top.exp(), self.top_p)
@@ -62,6 +71,17 @@ def _nucleus_edge(descending: Tensor, probabilities: Tensor, mass: float) -> Ten
     """The value of the token at which the running sum reaches `mass`. [rows, tokens] -> [rows, 1]"""
     before = (probabilities.cumsum(-1)[:, :-1] < mass).sum(-1, keepdim=True)
     return descending.gather(-1, before)
+
+
+def picked(logits: Tensor, targets: Tensor, distribution: Distribution) -> Tensor:
+    """Compiled, this keeps only the bfloat16 logits for the backward pass. -> [tokens, 1]"""
+    scaled = distribution.scaled(logits)
+    # As a sum, so that its gradient is elementwise too.
+    chosen = scaled.where(torch.arange(logits.shape[-1], device=logits.device) == targets[:, None], 0)
+    return chosen.sum(-1, keepdim=True) - scaled.logsumexp(-1, keepdim=True)
+
+
+_compiled_picked = fast.Compiled(picked, trains=True)
 
 
 class _Picked(torch.autograd.Function):
@@ -88,10 +108,16 @@ def by_chunks(
     def of_chunk(states: Tensor, given: Tensor) -> Tensor:
         return reading(head(states), given)
 
-    count = -(-len(given) * vocabulary // CHUNK_LOGITS)
+    most, kept = CHUNK_LOGITS, CHUNKS_KEPT
+    if states.is_cuda:
+        most, kept = (
+            torch.cuda.get_device_properties(states.device).total_memory // GPU_BYTES_PER_LOGIT,
+            GPU_CHUNKS_KEPT,
+        )
+    count = -(-len(given) * vocabulary // most)
     results = [
         checkpoint(of_chunk, *chunk, use_reentrant=False)
-        if index >= CHUNKS_KEPT and torch.is_grad_enabled()
+        if index >= kept and torch.is_grad_enabled()
         else of_chunk(*chunk)
         for index, chunk in enumerate(zip(states.chunk(count), given.chunk(count), strict=True))
     ]

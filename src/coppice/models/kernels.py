@@ -50,6 +50,12 @@ def attend_backward(
     )
 
 
+def joined(first: tuple[Tensor, Tensor], second: tuple[Tensor, Tensor]) -> Tensor:
+    """Attention over two blocks of keys, from each one's output and log-sum-exp, which it overwrites."""
+    weight = second[1].sub_(first[1]).sigmoid_().unsqueeze(-1)
+    return first[0].lerp_(second[0], weight.to(first[0].dtype))
+
+
 def hide(hidden: Tensor, dtype: torch.dtype) -> Tensor:
     """The mask to add to scores, from a boolean tensor that is true for the keys to hide."""
     return hidden.to(dtype) * HIDDEN

@@ -16,6 +16,7 @@ from torch.utils.checkpoint import checkpoint
 from transformers.modeling_layers import GradientCheckpointingLayer
 
 from coppice.errors import InputError
+from coppice.models import fast
 from coppice.models.activations import lean_activations
 from coppice.models.attention import Attention, KeysValues, TreeAttention
 from coppice.models.held import backward_through, detached
@@ -136,7 +137,7 @@ class LanguageModel(ABC):
         """From now on keep only each layer's input, and run the layer again in the backward pass."""
         self.checkpointing = True
         for layer in layers_of(self.module, tower=True):
-            layer.forward = partial(checkpoint, layer.forward, use_reentrant=False)
+            layer.forward = partial(_checkpointed, layer.forward)
 
     def allocate_gradients(self) -> None:
         """Layers add into these. Made now, they do not lie among the activations and split their memory."""
@@ -149,6 +150,12 @@ class LanguageModel(ABC):
 
     def autocast(self) -> torch.autocast:
         return torch.autocast(self.device.type, torch.bfloat16, enabled=self.dtype == torch.bfloat16)
+
+
+def _checkpointed(forward: Callable[..., Any], *arguments: Any, **keywords: Any) -> Any:
+    """Not while sampling: `checkpoint` reads the random state, which a CUDA graph's capture forbids."""
+    run = partial(checkpoint, forward, use_reentrant=False) if torch.is_grad_enabled() else forward
+    return run(*arguments, **keywords)
 
 
 class StockModel(LanguageModel):
@@ -208,6 +215,8 @@ class TreeModel(LanguageModel):
     def __init__(self, module: Any, dtype: torch.dtype) -> None:
         super().__init__(module, dtype)
         self.backbone = decoder_of(module)
+        if fast.on_gpu(self.device):
+            fast.compile_norms(self.backbone)
         self.output_layer = module.score if self.scores else module.get_output_embeddings()
         sample = [Path([0, 0], [1])]
         with torch.no_grad():

@@ -157,6 +157,11 @@ class _Fused:
         self.inputs: Tensor | None = None
         self.outputs: tuple[Tensor, ...] = ()
 
+    def take(self, newer: "_Fused") -> None:
+        self.weight.copy_(newer.weight)
+        if self.bias is not None and newer.bias is not None:
+            self.bias.copy_(newer.bias)
+
     def whole(self, inputs: Tensor) -> Tensor:
         return self.product(
             inputs if inputs.dtype == self.dtype else inputs.to(self.dtype), self.weight, self.bias
@@ -169,6 +174,9 @@ class _Fused:
         if index == len(self.sizes) - 1:
             self.inputs, self.outputs = None, ()
         return output
+
+
+Copies = dict[nn.Module, _Fused]
 
 
 class Products:
@@ -196,12 +204,17 @@ class Products:
                     table.sparse = True  # it then adds just the rows it used to its gradient
 
     @contextmanager
-    def frozen(self, dtype: torch.dtype) -> Iterator[None]:
-        """While the weights stand still, use fused and packed copies. None outlives the block."""
+    def frozen(self, dtype: torch.dtype, kept: Copies | None = None) -> Iterator[None]:
+        """While the weights stand still, use fused and packed copies.
+
+        None outlives the block, except in `kept`. Those are overwritten next time, so their addresses hold.
+        """
         before = {layer: layer.forward for layers in self.siblings for layer in layers}
         try:
             for layers in self.siblings:
-                fused = _Fused(layers, dtype)
+                fused = newest = _Fused(layers, dtype)
+                if kept is not None and (fused := kept.setdefault(layers[0], newest)) is not newest:
+                    fused.take(newest)
                 for index, layer in enumerate(layers):
                     layer.forward = fused.whole if len(layers) == 1 else partial(fused.part, index)
             yield

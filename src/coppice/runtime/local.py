@@ -18,7 +18,7 @@ from coppice.models.distribution import Distribution
 from coppice.models.language_model import LanguageModel, StockModel, saved_as_scorer
 from coppice.models.loading import load_model, pick_device
 from coppice.models.saving import probe, save_model
-from coppice.runtime.memory import MemoryPlan, plan_memory
+from coppice.runtime.memory import MemoryPlan, plan_memory, rehearse
 from coppice.runtime.reward_model import RewardModel
 from coppice.runtime.specs import Models
 from coppice.train.learner import Learner
@@ -97,6 +97,8 @@ class LocalRuntime(LocalSampler):
             self.critic = learner, self._optimizer("value", critic, step, saved and saved / _CRITIC)
         self.teacher = self._learner(self._load("teacher"), self.distribution) if config.teacher else None
         self._reference = self._load("policy") if config.uses_reference and not self.model.adapters else None
+        trained = [self.policy, *(self.critic or ())[:1]]
+        rehearse(trained, self.memory, config.policy.generation.max_model_len)
         if self._reference and self._reference.sight and self.model.sight and not self.model.sight.trained:
             self._reference.sight.kept = self.model.sight.kept  # the two towers are the same
 

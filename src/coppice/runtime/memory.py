@@ -1,8 +1,11 @@
 """How much of the device's memory each part of a step may use.
 
-The plan reads the device's size, not what is free at the moment, so a run cuts its batches alike every time.
+The plan reads a CPU's whole memory, and a GPU's free memory only in coarse steps, so that a run and its
+resumption cut their batches alike.
 """
 
+import gc
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
 
@@ -11,13 +14,18 @@ import torch
 
 from coppice.config import Config
 from coppice.config.placement import GENERATION, TRAIN, Placement
+from coppice.errors import RunError
+from coppice.models import fast
 from coppice.models.loading import compute_dtype, count_parameters
 from coppice.runtime.specs import Models
+from coppice.train.learner import Learner
 
 # A CPU's products are at full speed well below this, and larger passes only leave its caches.
 CPU_ACTIVATION_BYTES = 0.36e9
 CPU_FORWARD_TOKENS = 1536
 SHARDED_CPU_BYTES = 2e9  # there each pass also pays for gathering the weights
+GPU_STEPS = 16
+GPU_SPARE = 0.1  # of the free memory: for logits, graphs and gaps between tensors
 ONE_DEVICE = Placement([[TRAIN]])
 PASS_TOKENS = range(256, 32768)
 
@@ -31,6 +39,7 @@ class MemoryPlan:
     device_bytes: int
     train_tokens: int
     forward_tokens: int
+    sampler_bytes: int  # what a sampler on this GPU keeps through training: its cache and its weights
 
 
 def plan_memory(
@@ -56,38 +65,71 @@ def plan_memory(
             state += 4 * (weights + 4 * adapters if adapters else weights * copies) // ranks
     if ranks > 1 and not config.supervised and placement.host_of(GENERATION) == TRAIN:
         state += 4 * counts["policy"][0]  # in bfloat16 too, as sampling packs a second copy
-    per_token = itemsize * _activations_per_token(
-        model_config.get_text_config(), policy.activation_checkpointing
+    context = min(x.parallel_sizes[1] for x in config.trained_models.values()) if training else 1
+    per_token, least = (
+        _activation_bytes(model_config.get_text_config(), itemsize, device, checkpointing) // context
+        for checkpointing in (policy.activation_checkpointing, True)
     )
-    per_token //= min(x.parallel_sizes[1] for x in config.trained_models.values()) if training else 1
+    asked, longest = policy.generation.kv_cache_gb, policy.generation.max_model_len * (1 + config.on_pairs)
+    cache, sampler = asked and asked * 1e9, 0.0
     if device.type == "cpu":
         total = psutil.virtual_memory().total // sharers
-        cache, activations = (
-            total / 8,
-            min(SHARDED_CPU_BYTES, total / 4) if ranks > 1 else CPU_ACTIVATION_BYTES,
-        )
+        cache = cache or total / 8
+        activations = min(SHARDED_CPU_BYTES, total / 4) if ranks > 1 else CPU_ACTIVATION_BYTES
     else:
-        total = torch.cuda.get_device_properties(device).total_memory
-        cache = activations = max(total - state, 0) / 2
+        total, rounded = free_bytes(device), itemsize * counts["policy"][0]
+        samples = not config.supervised and placement.host_of(GENERATION) == role
+        state += rounded * (samples and ranks == 1)  # the sampler's copy of the weights
+        room = max((1 - GPU_SPARE) * total - state, 0)
+        # The cache leaves room for the longest sequence, or for what episodes keep between their turns.
+        cache = cache or (max(min(room / 2, room - least * longest), 0) if training else room / 1.5)
+        sampler = samples * (cache + rounded)
+        # A pass keeps the weights that it rounded. Sharded ranks cannot recover if one runs out of memory.
+        kept = rounded * (training and itemsize < 4 and not policy.activation_checkpointing)
+        activations = (room - samples * cache - kept) * (0.8 if ranks == 1 else 0.5)
     tokens = min(max(int(activations / per_token), PASS_TOKENS.start), PASS_TOKENS.stop)
     forward_tokens = CPU_FORWARD_TOKENS if device.type == "cpu" and ranks == 1 else tokens
     train_tokens = min(tokens, policy.train_token_budget or tokens)
-    asked = policy.generation.kv_cache_gb
-    longest = policy.generation.max_model_len * (1 + config.on_pairs)
     return MemoryPlan(
         parameters=counts["policy"][0],
         state_bytes=state,
         activation_bytes=per_token * max(train_tokens, longest) if training else 0,
-        cache_bytes=0 if config.supervised else int(cache if asked is None else asked * 1e9),
+        cache_bytes=0 if config.supervised else int(cache),
         device_bytes=total,
         train_tokens=train_tokens,
         forward_tokens=min(forward_tokens, policy.logprob_token_budget or forward_tokens),
+        sampler_bytes=int(sampler),
     )
 
 
-def _activations_per_token(text: Any, checkpointing: bool) -> int:
-    """Roughly how many numbers a training pass keeps for each token."""
+def free_bytes(device: torch.device) -> int:
+    gc.collect()  # of any run before, in this process
+    torch.cuda.empty_cache()
+    free, total = torch.cuda.mem_get_info(device)
+    return free - free % (total // GPU_STEPS)
+
+
+def rehearse(learners: Iterable[Learner], memory: MemoryPlan, longest: int) -> None:
+    """Find out before step 1 whether the largest pass fits. On a CPU the answer would end the process."""
+    for learner in learners:
+        if fast.on_gpu(device := learner.model.device):
+            try:
+                sampler = torch.empty(memory.sampler_bytes, dtype=torch.uint8, device=device)
+            except torch.OutOfMemoryError:
+                raise RunError(
+                    "the sampler does not fit the GPU's memory beside the models. Lower "
+                    "policy.generation.kv_cache_gb, or turn on policy.dtensor_cfg.lora_cfg or cpu_offload."
+                ) from None
+            learner.rehearse(longest)
+            del sampler
+            torch.cuda.empty_cache()
+
+
+def _activation_bytes(text: Any, itemsize: int, device: torch.device, checkpointing: bool) -> int:
+    """Roughly what a training pass keeps for each token."""
     width, layers = text.hidden_size, text.num_hidden_layers
     inner = getattr(text, "intermediate_size", None)
-    layer = 5 * width + 2 * (inner if isinstance(inner, int) else 4 * width)
-    return layers * width + 2 * layer if checkpointing else layers * layer
+    layer = itemsize * (5 * width + 2 * (inner if isinstance(inner, int) else 4 * width))
+    if device.type != "cpu":  # between products the states are float32, and each product rounds its own copy
+        itemsize, layer = 4, layer + 16 * width
+    return layers * width * itemsize + 2 * layer if checkpointing else layers * layer

@@ -1,22 +1,27 @@
 """Logprobs of sequences under a model, or its scores in their place, and gradients of a loss on them."""
 
+import gc
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
-from typing import Any
+from functools import partial
+from typing import Any, TypeVar
 
+import numpy as np
 import torch
-import torch.utils.deterministic
 from torch import Tensor
 
+from coppice.errors import RunError
+from coppice.models import fast
 from coppice.models.distribution import Distribution, Reading, by_chunks
 from coppice.models.language_model import LanguageModel
 from coppice.models.tree import Path
-from coppice.objectives.lessons import Lesson
+from coppice.objectives.lessons import Lesson, Predict, Side
 from coppice.objectives.sums import LossSums
 from coppice.types import Targets
 
+T = TypeVar("T")
 Progress = Callable[[int], object]  # hears how many sequences have just been finished
 
 
@@ -38,7 +43,7 @@ class Learning(ABC):
 
     @abstractmethod
     def learn(self, items: Sequence[Any], lesson: Lesson, seed: int, keep: bool, done: Progress) -> Learnt:
-        """Add the loss's gradient to the model's. Each item has `targets`; `seed` is for LoRA's dropout."""
+        """Give the model the loss's gradient. Each item has `targets`; `seed` is for LoRA's dropout."""
 
     def forward(self, sequences: Sequence[Targets], done: Progress = int) -> list[Tensor]:
         return [each[:, 0] for each in self.read(sequences, None, done)]
@@ -49,6 +54,8 @@ class Learner(Learning):
 
     A loss sees each run of `together` sequences whole.
     """
+
+    recovers = True  # from running out of memory
 
     def __init__(
         self,
@@ -68,16 +75,65 @@ class Learner(Learning):
     def read(
         self, sequences: Sequence[Targets], reading: Reading | None, done: Progress = int
     ) -> list[Tensor]:
+        return self._fitting(partial(self._read, sequences, reading), sequences, done)
+
+    @torch.enable_grad()
+    def learn(
+        self, items: Sequence[Any], lesson: Lesson, seed: int = 0, keep: bool = False, done: Progress = int
+    ) -> Learnt:
+        sequences = [item.targets for item in items]
+        return self._fitting(partial(self._learn, items, lesson, seed, keep), sequences, done)
+
+    def rehearse(self, longest: int) -> None:
+        """Meet the largest pass that a run can have: a full one, of sequences of `longest` tokens."""
+        full, rest = divmod(max(self.train_budget // self.together, longest), longest)
+        random, sides = np.random.default_rng(0), []
+        for number, length in enumerate(([longest] * full + [rest] * (rest > 1)) * self.together):
+            tokens = random.integers(min(self.vocabulary, 128), size=length).tolist()  # no special ones
+            sides.append(Side(number, Targets(tokens, [length] if self.model.scores else range(1, length))))
+        self.learn(sorted(sides, key=lambda side: len(side.targets.tokens)), Predict(1))
+        self.model.module.zero_grad()
+
+    def _fitting(self, work: Callable[[Progress], T], sequences: Sequence[Targets], done: Progress) -> T:
+        """Out of memory, a pass may have added part of its gradient. So all the work starts again."""
+        finished: list[int] = []
+
+        def counting(count: int) -> None:
+            finished.append(count)
+            done(count)
+
+        while True:
+            with suppress(torch.OutOfMemoryError):
+                return work(counting)
+            counting(-sum(finished))
+            gc.collect()
+            self._shrink(torch.is_grad_enabled(), max(each.positions[-1] for each in sequences))
+
+    def _shrink(self, training: bool, longest: int) -> None:
+        budget = self.train_budget if training else self.forward_budget
+        if self.recovers and budget > longest * self.together:
+            setattr(self, "train_budget" if training else "forward_budget", budget // 2)
+            fast.warn(f"A pass ran out of memory. From now on it holds {budget // 2:,} tokens.")
+        elif self.recovers and training and not self.model.checkpointing:
+            self.model.checkpoint_activations()
+            fast.warn("A single sequence ran out of memory. From now on activation checkpointing is on.")
+        else:
+            raise RunError(
+                f"a pass with sequences of up to {longest + 1:,} tokens does not fit the GPU's memory. "
+                "Lower policy.max_total_sequence_length, policy.train_micro_batch_size or "
+                "policy.generation.kv_cache_gb, or in policy.dtensor_cfg turn on activation_checkpointing, "
+                "lora_cfg or cpu_offload, or use more GPUs."
+            )
+
+    def _read(self, sequences: Sequence[Targets], reading: Reading | None, done: Progress) -> list[Tensor]:
         results: dict[int, Tensor] = {}
         for indices, read in self._passes(sequences, self.forward_budget, reading or self._logprobs, None):
             results |= _by_sequence(sequences, indices, read)
             done(len(indices))
         return [results[index] for index in range(len(sequences))]
 
-    @torch.enable_grad()
-    def learn(
-        self, items: Sequence[Any], lesson: Lesson, seed: int = 0, keep: bool = False, done: Progress = int
-    ) -> Learnt:
+    def _learn(self, items: Sequence[Any], lesson: Lesson, seed: int, keep: bool, done: Progress) -> Learnt:
+        self.model.module.zero_grad()
         self.model.allocate_gradients()
         sequences, total = [item.targets for item in items], torch.zeros((), device=self.model.device)
         reading, given = lesson.reading(items) or (self._logprobs, None)
@@ -116,19 +172,9 @@ class Learner(Learning):
 
 @contextmanager
 def _repeatable(device: torch.device, seed: int) -> Iterator[None]:
-    """Left alone, a CPU's threads add up the gradients of a row that was picked twice in any order."""
-    settings: Any = torch.utils.deterministic
-    mode, fills = torch.get_deterministic_debug_mode(), settings.fill_uninitialized_memory
-    if device.type == "cpu":
-        torch.set_deterministic_debug_mode("warn")
-        settings.fill_uninitialized_memory = False
-    try:
-        with torch.random.fork_rng([device] * (device.type == "cuda")):
-            torch.manual_seed(seed)
-            yield
-    finally:
-        torch.set_deterministic_debug_mode(mode)
-        settings.fill_uninitialized_memory = fills
+    with fast.deterministic("warn"), torch.random.fork_rng([device] * (device.type == "cuda")):
+        torch.manual_seed(seed)
+        yield
 
 
 def paths_of(sequences: Sequence[Targets]) -> list[Path]:

@@ -24,6 +24,8 @@ _FILLER = Targets([0, 0], [1])
 class ShardedLearner(Learner):
     """Each pass gathers weights with the other ranks, so one with fewer passes adds some of no weight."""
 
+    recovers = False  # the other ranks are waiting within the pass
+
     def _passes(
         self, sequences: Sequence[Targets], budget: int, reading: Reading, given: Sequence[Tensor] | None
     ) -> Iterator[tuple[list[int], Tensor]]:

@@ -1,0 +1,51 @@
+"""CUDA graphs: a step's thousand kernels are recorded once, and from then on launched with one call."""
+
+import warnings
+from collections.abc import Callable, Hashable
+
+import torch
+
+from coppice.models import fast
+
+Step = Callable[[], None]
+
+
+class Graphs:
+    """Of steps that leave all their results in tensors made beforehand, so that they can share memory."""
+
+    def __init__(self) -> None:
+        self._replays: dict[Hashable, Step] = {}
+        self._pool = torch.cuda.graph_pool_handle()
+        self._capturable: bool | None = None
+
+    def replay_of(self, shape: Hashable, step: Step) -> Step:
+        """For a new shape, `step` is run to no purpose, which must be harmless."""
+        if shape not in self._replays:
+            step()  # what is compiled or allocated on first use must not be recorded
+            if self._capturable is None:
+                self._capturable = _never_waits(step)
+            self._replays[shape] = self._capture(step) if self._capturable else step
+        return self._replays[shape]
+
+    def _capture(self, step: Step) -> Step:
+        graph = torch.cuda.CUDAGraph()
+        # Other threads, such as NCCL's, go on making CUDA calls meanwhile.
+        with torch.cuda.graph(graph, self._pool, capture_error_mode="thread_local"):
+            step()
+        return graph.replay
+
+
+def _never_waits(step: Step) -> bool:
+    """Some models read a tensor on the host, such as to pick experts. A capture of that would fail."""
+    with warnings.catch_warnings(action="ignore"):  # that this mode is a prototype
+        torch.cuda.set_sync_debug_mode("error")
+    try:
+        step()
+    except RuntimeError as error:
+        if "synchronizing" not in str(error):
+            raise
+        fast.warn("CUDA graphs are not used, which costs speed: this model waits for the GPU within a step.")
+        return False
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+    return True

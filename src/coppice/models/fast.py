@@ -1,0 +1,142 @@
+"""Compiled functions for a GPU. Like every fast kernel, one is used only if it agrees with the plain form."""
+
+import inspect
+import logging
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from functools import cache, partial
+from typing import Any, ClassVar
+
+import torch
+import torch.utils.deterministic
+from torch import Tensor, nn
+
+# On the relative error of a whole tensor. bfloat16 alone gives about 0.005, and a mistake far more.
+TOLERANCE = 0.02
+TRIAL_ROWS = 16
+# A function is compiled once for each type, width and autograd mode that it meets.
+MOST_VARIANTS = 64
+
+Trial = Callable[[], Sequence[Tensor]]
+
+
+@cache
+def warn(message: str) -> None:
+    """Once."""
+    logging.getLogger("coppice").warning(message)
+
+
+def on_gpu(device: torch.device) -> bool:
+    """Whether to take the paths that are made for a GPU."""
+    return device.type == "cuda"
+
+
+def trusted(name: str, error: Callable[[], float], tolerance: float) -> bool:
+    """Whether a fast path can be tried, and its error is small. If not, it says so."""
+    try:
+        fault = None if (found := error()) < tolerance else f"its results are off by {found:.2g}"
+    except torch.OutOfMemoryError:
+        raise
+    except Exception as failure:  # a compiler or a kernel can fail in any way
+        fault = f"it raised {failure!r:.300}"
+    if fault:
+        warn(f"{name} is not used, which costs speed: {fault}")
+    return fault is None
+
+
+def agrees(name: str, fast: Trial, plain: Trial, device: torch.device) -> bool:
+    """Whether both give the same tensors. They run apart from any pass under way."""
+
+    def error() -> float:
+        pairs = zip(fast(), plain(), strict=True)
+        return torch.stack([(a.float() - b).norm() / b.float().norm() for a, b in pairs]).max().item()
+
+    with (
+        torch.inference_mode(False),
+        torch.enable_grad(),
+        torch.autocast(device.type, enabled=False),
+        torch.autograd.graph.saved_tensors_hooks(Tensor.detach, Tensor.detach),
+    ):
+        return trusted(name, error, TOLERANCE)
+
+
+def _compile(function: Callable[..., Tensor]) -> Callable[..., Tensor]:
+    settings: Any = torch._dynamo.config
+    settings.recompile_limit = max(settings.recompile_limit, MOST_VARIANTS)
+    # Choosing kernels by timing them would let two runs round differently.
+    return torch.compile(function, dynamic=False, options={"deterministic": True})
+
+
+class Compiled:
+    """A function of [rows, ..., width] and other arguments, for any rows. Every tensor has those rows.
+
+    Its first call on a GPU checks it, and with `trains` its gradients too.
+    """
+
+    chosen: ClassVar[dict["Compiled", Callable[..., Tensor]]] = {}
+
+    def __init__(self, function: Callable[..., Tensor], trains: bool) -> None:
+        self._plain, self._trains = function, trains
+
+    def __call__(self, *arguments: Any) -> Tensor:
+        if not on_gpu(arguments[0].device):
+            return self._plain(*arguments)
+        if self not in self.chosen:
+            compiled = partial(_any_rows, _compile(self._plain))
+            fast, plain = (partial(self._trial, each, arguments) for each in (compiled, self._plain))
+            right = agrees(f"Compiled {self._plain.__name__}", fast, plain, arguments[0].device)
+            self.chosen[self] = compiled if right else self._plain
+        return self.chosen[self](*arguments)
+
+    def _trial(self, function: Callable[..., Tensor], arguments: Sequence[Any]) -> list[Tensor]:
+        """On random rows, as real ones may be all alike or not finite."""
+        first, *others = (x[:TRIAL_ROWS] if isinstance(x, Tensor) else x for x in arguments)
+        random = partial(torch.randn, generator=torch.Generator().manual_seed(0))
+        with torch.set_grad_enabled(self._trains):
+            rows = random(first.shape).to(first).requires_grad_(self._trains)
+            output = function(rows, *others)
+        if not self._trains:
+            return [output]
+        weights = [x for part in others if isinstance(part, nn.Module) for x in part.parameters()]
+        inputs = [rows, *(each for each in weights if each.requires_grad)]
+        return [output.detach(), *torch.autograd.grad(output, inputs, random(output.shape).to(output))]
+
+
+def _any_rows(function: Callable[..., Tensor], *arguments: Any) -> Tensor:
+    for each in arguments:
+        if isinstance(each, Tensor):
+            torch._dynamo.maybe_mark_dynamic(each, [*range(max(each.ndim - 1, 1))])
+    return function(*arguments)
+
+
+def compile_norms(module: nn.Module) -> None:
+    """transformers writes these as half a dozen passes over the states, which become one."""
+    for part in module.modules():
+        if type(part).__name__.endswith("RMSNorm") and len(inspect.signature(part.forward).parameters) == 1:
+            part.forward = partial(_norm, part)
+
+
+def _norm(layer: Any, states: Tensor) -> Tensor:
+    return _compiled_norm(layer.__class__)(states, layer)
+
+
+@cache
+def _compiled_norm(kind: Any) -> Compiled:
+    def norm(states: Tensor, layer: nn.Module) -> Tensor:
+        return kind.forward(layer, states)
+
+    return Compiled(norm, trains=True)
+
+
+@contextmanager
+def deterministic(mode: str) -> Iterator[None]:
+    """Left alone, threads add up the gradients of a row that was picked twice in any order."""
+    settings: Any = torch.utils.deterministic
+    before, fills = torch.get_deterministic_debug_mode(), settings.fill_uninitialized_memory
+    torch.set_deterministic_debug_mode(mode)
+    settings.fill_uninitialized_memory = False
+    try:
+        yield
+    finally:
+        torch.set_deterministic_debug_mode(before)
+        settings.fill_uninitialized_memory = fills

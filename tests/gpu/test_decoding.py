@@ -1,0 +1,214 @@
+"""Decoding by graphs, against the engine for a CPU."""
+
+from dataclasses import replace
+
+import pytest
+import torch
+
+from coppice.errors import RunError
+from coppice.generate import Generator, Request, Stopping, bursts, decoders, slots
+from coppice.generate.drawing import draw, draw_by_blocks
+from coppice.generate.engine import Sampling
+from coppice.models import varlen
+from coppice.models.distribution import Distribution
+from coppice.train.learner import Learner
+from coppice.types import Targets
+from tests.generate.test_engine import OFTEN, Turns, prompts
+from tests.tiny import FAST, load, tiny_tokenizer
+
+ROOMY = 2**24
+TRIAL = bursts._trial
+
+
+@pytest.fixture(autouse=True)
+def also_in_float32(monkeypatch):
+    """Tokens can be compared only in float32, for which a real GPU has just the plain kernel."""
+    monkeypatch.setattr(bursts, "has_flash", lambda *_: True)
+    monkeypatch.setattr(bursts, "_trial", lambda *_: 0.0)  # to save time
+
+
+def replies(generator, requests):
+    return {(number, index): sample for number, index, sample in generator.generate(requests)}
+
+
+def pair(model, distribution=None, stopping=OFTEN, memory=ROOMY):
+    """A generator that decodes in bursts, and one that uses cohorts."""
+    ours, plain = (Generator(model, distribution or Distribution(), stopping, x) for x in (memory, ROOMY))
+    plain._slots = None
+    assert isinstance(ours.decoder(), bursts.BurstDecoder)
+    return ours, plain
+
+
+def assert_same(ours, expected):
+    assert ours.keys() == expected.keys()
+    for key, sample in expected.items():
+        assert (ours[key].tokens, ours[key].stop_reason) == (sample.tokens, sample.stop_reason)
+        assert ours[key].logprobs == pytest.approx(sample.logprobs, abs=1e-4)
+
+
+@pytest.mark.parametrize("family", FAST)
+def test_the_tokens_are_the_cpu_engines_while_rows_come_and_go(on_device, family, monkeypatch, fallbacks):
+    monkeypatch.setitem(decoders.MOST_ROWS, "cuda", 9)
+    requests = [
+        Request(text, 3, 20 + number, [number]) for number, text in enumerate(prompts([4, 90, 30, 1]))
+    ]
+    assert_same(*(replies(each, requests) for each in pair(on_device(family))))
+    assert family in ("qwen3_moe", "gpt2") or not fallbacks()  # these read tensors on the host
+
+
+@pytest.mark.parametrize(
+    "distribution", [Distribution(0), Distribution(0.6), Distribution(top_p=0.5), Distribution(1.5, 9, 0.8)]
+)
+def test_each_sampling_setting_is_captured(on_device, distribution, fallbacks):
+    requests = [Request(text, 3, 10, [1]) for text in prompts([5, 9])]
+    assert_same(*(replies(each, requests) for each in pair(on_device("llama"), distribution)))
+    assert not fallbacks()
+
+
+@pytest.mark.usefixtures("compiling")
+@pytest.mark.parametrize("family", ["llama", "gemma3_text"])
+def test_in_bfloat16_the_trainer_agrees_with_the_sampler(on_device, family, fallbacks, monkeypatch):
+    monkeypatch.setattr(bursts, "_trial", TRIAL)
+    model, (prompt,) = on_device(family, precision="bfloat16"), prompts([40])
+    samples = replies(pair(model)[0], [Request(prompt, 8, 30, [0])]).values()
+    scored = [Targets(prompt + x.tokens, range(43, 43 + len(x.tokens))) for x in samples]
+    trainer = torch.cat(Learner(model, Distribution(), 999, 999).forward(scored)).cpu()
+    assert (trainer - torch.tensor([x for each in samples for x in each.logprobs])).abs().exp().mean() < 1.02
+    assert not fallbacks()
+
+
+@pytest.mark.parametrize(("family", "tokens"), [("qwen2", 10**4), ("gpt2", 10**4), ("mistral", 200)])
+def test_later_turns_go_on_from_their_pasts_after_stop_strings(on_device, family, tokens, monkeypatch):
+    monkeypatch.setattr(bursts, "PREFILL_TOKENS", 32)
+    model, resumed, resume = on_device(family), [], bursts.BurstDecoder._resume
+    monkeypatch.setattr(bursts.BurstDecoder, "_resume", lambda *x: resumed.extend(x[1]) or resume(*x))
+    stopping = Stopping(
+        frozenset(range(0, 256, 32)), [*"abcdefghijklmnopqrstuvwxyz"], tiny_tokenizer().decode
+    )
+    ours, plain = pair(model, None, stopping, tokens * model.cache_bytes_per_token)
+    first = [Request(text, 2, 70, [n], continues=True) for n, text in enumerate(prompts([4, 30]))]
+    requests, samples = Turns(first).run(ours)
+    assert_same(samples, replies(plain, [replace(x, past=None, continues=False) for x in requests]))
+    assert {sample.stop_reason for sample in samples.values()} >= {"stop_string", "stop_token"}
+    assert len(resumed) == 8 if tokens > 200 else 0 < len(resumed) < 8
+
+
+@pytest.mark.parametrize("tokens", [1, 150])
+def test_the_store_keeps_to_its_memory_and_holds_a_prompt_once(on_device, tokens):
+    model = on_device("llama")
+    ours, plain = pair(model, memory=tokens * model.cache_bytes_per_token)
+    requests = [Request(text, 4, 12, [number]) for number, text in enumerate(prompts([97, 20]))]
+    assert_same(replies(ours, requests), replies(plain, requests))
+    assert ours._slots.store.nbytes == (1 + max(tokens, 100 + 12)) * model.cache_bytes_per_token
+    assert ours.decoder().admissible([decoders.Fork(requests[0].prompt, 4, 12)] * 2) == 1
+    assert ours.decoder().most_rows(100, 12) == (4 if tokens == 150 else 1)
+
+
+@pytest.mark.parametrize("change", ["in place", "moved", "adapters"])
+def test_the_graphs_follow_the_weights(device, tiny_folder, change):
+    lora = {"dtensor_cfg": {"lora_cfg": {"enabled": change == "adapters"}}}
+    model = load(tiny_folder("qwen2"), device, adapted=True, precision="float32", **lora)
+    (ours, plain), requests = pair(model), [Request(prompts([5])[0], 4, 10, [1])]
+    before, graphs = replies(ours, requests), ours._slots._graphs
+    for parameter in (each for each in model.module.parameters() if each.requires_grad):
+        parameter.data = (
+            (parameter.data.clone() if change == "moved" else parameter.data).mul_(1.2).add_(0.02)
+        )
+    after = replies(ours, requests)
+    assert after != before
+    assert_same(after, replies(plain, requests))
+    assert (ours._slots._graphs is graphs) == (change != "moved")
+
+
+@pytest.mark.parametrize("forget", [False, True])
+def test_replies_under_way_go_on_with_new_weights(on_device, forget):
+    def paused(side, steps):
+        sampling = Sampling(generator := pair(on_device("qwen2"), stopping=Stopping())[side])
+        sampling.add([(0, Request([5, 6, 7], 3, bursts.BURST + 6, [0]))])
+        assert not [done for _ in range(steps) for done in sampling.step()]
+        with sampling.paused(forget):
+            for parameter in generator.model.module.parameters():
+                parameter.data.mul_(1.2)
+        found = {index: sample for _ in range(9) for _, index, sample in sampling.step()}
+        assert len(found) == 3
+        return found
+
+    assert_same(paused(0, 2), paused(1, 1 + bursts.BURST))
+
+
+@pytest.mark.parametrize("distribution", [Distribution(), Distribution(0.7, top_p=0.9)])
+def test_nothing_is_read_on_the_host_between_stop_checks(on_device, device, distribution, monkeypatch):
+    """With a graph and without one. The last lines show that such a read would be seen."""
+    model, run, steps = (
+        on_device("qwen2", dtensor_cfg={"activation_checkpointing": True}),
+        slots.Slots._run,
+        [],
+    )
+    ours, requests = (
+        pair(model, distribution, Stopping())[0],
+        [Request([5, 6, 7], 3, 2 * bursts.BURST + 1, [0])],
+    )
+
+    def watched(self, step, uniforms):
+        steps.append(len(uniforms))
+        torch.cuda.set_sync_debug_mode("error")
+        try:
+            return run(self, step, uniforms)
+        finally:
+            torch.cuda.set_sync_debug_mode("default")
+
+    monkeypatch.setattr(slots.Slots, "_run", watched)
+    replies(ours, requests)
+    monkeypatch.setattr(slots.Graphs, "replay_of", lambda _, shape, step: step)
+    replies(ours, requests)
+    assert steps == [bursts.BURST] * 4
+    for read in (lambda x: x.sum().item(), lambda x: x.tolist(), lambda x: x[x > 0], lambda x: bool(x.any())):
+        hook = model.backbone.norm.register_forward_hook(lambda _, __, x, read=read: (read(x), x)[1])
+        with hook, pytest.raises(RuntimeError, match="synchronizing"):
+            replies(ours, requests)
+
+
+def test_a_model_that_reads_on_the_host_runs_without_graphs(on_device, fallbacks):
+    model, requests = on_device("llama"), [Request([5, 6, 7], 3, 9, [0])]
+    model.backbone.norm.register_forward_hook(lambda _, __, states: states * bool(states.any()))
+    assert_same(*(replies(each, requests) for each in pair(model)))
+    assert "waits for the GPU" in fallbacks()[0]
+
+
+def test_decoding_that_is_wrong_is_found_out_and_not_used(on_device, monkeypatch, fallbacks):
+    def blind_to_the_newest(query, key, value, scale, starts, lengths, longest):
+        return varlen.attend_spans(query, key, value, scale, starts, (lengths // 2).clamp(min=1), longest)
+
+    monkeypatch.setattr(bursts, "_trial", TRIAL)
+    monkeypatch.setattr(slots, "attend_spans", blind_to_the_newest)
+    assert isinstance(
+        Generator(on_device("llama"), Distribution(), OFTEN, ROOMY).decoder(), decoders.TreeDecoder
+    )
+    assert "Decoding by CUDA graphs is not used" in fallbacks()[0]
+
+
+def test_weights_that_break_under_way_stop_the_run(on_device):
+    sampling = Sampling(generator := pair(on_device("llama"), stopping=Stopping())[0])
+    sampling.add([(0, Request([5, 6, 7], 3, 9, [0]))])
+    sampling.step()
+    generator.model.backbone.norm.weight.data.fill_(torch.nan)
+    with pytest.raises(RunError, match="not finite"):
+        sampling.step()
+    generator.decoder()
+    with pytest.raises(RuntimeError, match="taken over"):
+        sampling.step()
+
+
+def test_drawing_by_blocks_picks_the_same_token_and_never_an_impossible_one(device):
+    seeded = torch.Generator().manual_seed(0)
+    logits = torch.randn(400, 1500, generator=seeded) * 3
+    logprobs = logits.masked_fill(torch.rand(400, 1500, generator=seeded) < 0.9, -torch.inf).log_softmax(-1)
+    uniforms = torch.cat([torch.rand(300, 1, generator=seeded), torch.zeros(50, 1), torch.ones(50, 1)])
+    tokens = draw_by_blocks(logprobs.to(device), uniforms.to(device)).cpu()
+    assert logprobs.gather(-1, tokens).isfinite().all()
+    assert tokens[:300].equal(draw(logprobs.double().exp(), uniforms.double())[:300])
+
+
+def test_a_bucket_holds_its_rows_with_few_to_spare():
+    assert all(rows <= slots.bucket(rows) < max(9, min(2 * rows, rows + 64)) for rows in range(1, 1025))
+    assert len({slots.bucket(rows) for rows in range(1, 1025)}) == 19

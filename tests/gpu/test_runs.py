@@ -1,0 +1,88 @@
+"""Whole runs on the paths for a GPU, and the plan of its memory."""
+
+import pytest
+import torch
+from transformers import Qwen2Config
+
+import coppice
+from benchmarks.gpu.models import SETTINGS, SHAPES
+from coppice.config import load_recipe
+from coppice.generate import Request
+from coppice.models.distribution import Distribution
+from coppice.runtime.memory import plan_memory
+from coppice.runtime.specs import ModelSpec
+from coppice.train.learner import Learner
+from tests.generate.test_engine import assert_trainer_agrees, generate
+from tests.gpu.test_decoding import also_in_float32  # noqa: F401
+from tests.models import test_vision
+from tests.runs import outcome
+from tests.tiny_vision import conversations, load_seeing
+
+CARD = 81559 * 2**20
+
+
+@pytest.mark.usefixtures("compiling")
+def test_grpo_in_bfloat16_rehearses_first_and_resumes_to_the_bit(device, recipe, fallbacks, monkeypatch):
+    longest, learn = [], Learner.learn
+
+    def watched(learner, items, *rest):
+        longest.append(max(len(item.targets.tokens) for item in items))
+        return learn(learner, items, *rest)
+
+    def run(folder, steps):
+        result = coppice.run(
+            path, overrides=[f"grpo.max_num_steps={steps}", f"checkpointing.checkpoint_dir={folder}"]
+        )
+        return outcome(result.log_dir, result.model_path)
+
+    monkeypatch.setattr(Learner, "learn", watched)
+    policy = {"precision": "bfloat16", "max_total_sequence_length": 64, "train_micro_batch_size": 2}
+    path = recipe(policy={**policy, "generation": {"kv_cache_gb": 0.01}}, data={"validation": None})
+    unbroken = run("unbroken", 2)
+    assert longest[0] == 64 > max(longest[1:])
+    assert all(1 <= step["train/token_mult_prob_error"] < 1.02 for step in unbroken["metrics"])
+    run("resumed", 1)
+    assert run("resumed", 2) == unbroken
+    assert not fallbacks()
+
+
+@pytest.mark.parametrize("device", ["simulated"], indirect=True)
+@pytest.mark.parametrize("family", ["qwen2_5_vl", "gemma3"])
+def test_pictures_keep_their_positions_and_their_view_of_each_other(device, vision_folder, family):
+    model, chat = (
+        test_vision.check_against_stock(vision_folder(family), 40),
+        load_seeing(vision_folder(family))[1],
+    )
+    requests = [Request(chat.prompt_tokens(each), 2, 5, [0]) for each in conversations()]
+    assert_trainer_agrees(model, requests, generate(model, requests), Distribution())
+
+
+@pytest.fixture
+def planned(monkeypatch):
+    def plan(shape, free, *overrides):
+        monkeypatch.setattr(torch.cuda, "mem_get_info", lambda _: (free, CARD))
+        monkeypatch.setattr("gc.collect", int)
+        config = load_recipe("grpo", ["data.train.data_path=rows.jsonl", *overrides], {}, True).config
+        model = Qwen2Config(**dict(zip(SETTINGS, SHAPES[shape], strict=True)))
+        return plan_memory(
+            config, {"policy": ModelSpec(config.policy, model, None)}, torch.device("cuda"), True
+        )
+
+    return plan
+
+
+def test_the_plan_follows_the_free_memory_but_not_small_changes_in_it(planned):
+    idle, shared = planned("1.5B", CARD - 6 * 10**8), planned("1.5B", CARD * 6 // 10)
+    assert planned("1.5B", CARD - 2 * 10**9) == idle
+    assert 0 < shared.cache_bytes < idle.cache_bytes and shared.train_tokens < idle.train_tokens
+    for plan in (idle, shared):
+        assert plan.state_bytes + plan.cache_bytes + plan.activation_bytes < 0.9 * plan.device_bytes
+    assert idle.cache_bytes > 28672 * 32 * (128 + 16 * 512)  # a step of 512 replies, all at once
+
+
+def test_the_plan_for_7b_with_lora_has_room_for_16384_tokens(planned):
+    settings = ("lora_cfg.enabled", "activation_checkpointing")
+    lora = [f"policy.dtensor_cfg.{name}=true" for name in settings]
+    plan = planned("7B", CARD - 10**9, "policy.max_total_sequence_length=16384", *lora)
+    assert plan.state_bytes + plan.cache_bytes + plan.activation_bytes <= 0.9 * plan.device_bytes
+    assert plan.cache_bytes > 57344 * 16384 * 8

@@ -1,0 +1,136 @@
+"""Training on the paths for a GPU, against stock transformers on a CPU."""
+
+import random
+
+import pytest
+import torch
+
+from coppice.errors import RunError
+from coppice.models import fast, varlen
+from coppice.models.distribution import Distribution
+from coppice.models.tree import build_tree
+from coppice.train.learner import Learner
+from tests.tiny import FAST
+from tests.train.lessons import Weighted, groups, sides
+from tests.train.test_learner import check_against_stock
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_each_token_is_a_query_once_and_sees_just_its_ancestors(seed):
+    draw, held = random.Random(seed), seed % 3
+    sequences = sorted([7] * held + draw.choices(range(2), k=draw.randint(1, 6)) for _ in range(9))
+    tree = build_tree(sequences, held)
+    lines, tokens = varlen.Lines(tree.offsets, held, torch.device("cpu")), [7] * held + tree.tokens.tolist()
+    seen = {}
+    for run, stop in enumerate(lines.query_bounds[1:]):
+        keys = lines.keys[lines.key_bounds[run] : lines.key_bounds[run + 1]].tolist()
+        for query in range(lines.query_bounds[run], stop):
+            visible = keys[: len(keys) - (stop - 1 - query)]
+            assert visible[-1] == held + query
+            seen[query] = tuple(tokens[at] for at in visible)
+    beginnings = {tuple(each[:end]) for each in sequences for end in range(held + 1, len(each) + 1)}
+    assert sorted(seen.values()) == sorted(beginnings)
+
+
+@pytest.mark.parametrize("family", FAST)
+def test_gradients_equal_a_padded_stock_forward(device, tiny_folder, family, fallbacks):
+    check_against_stock(tiny_folder(family), 130, device=device, precision="float32")
+    assert not fallbacks()
+
+
+@pytest.mark.usefixtures("compiling")
+@pytest.mark.parametrize(("family", "checkpointing"), [("llama", False), ("gemma3_text", True)])
+def test_bfloat16_over_float32_weights(device, tiny_folder, family, checkpointing, fallbacks, monkeypatch):
+    calls, flash = [], varlen._FlashLines.apply
+    monkeypatch.setattr(varlen._FlashLines, "apply", lambda *x: calls.append(x[0].shape[1]) or flash(*x))
+    settings = {"precision": "bfloat16", "dtensor_cfg": {"activation_checkpointing": checkpointing}}
+    model = check_against_stock(tiny_folder(family), 130, tolerance=0.08, device=device, **settings)
+    assert {each.dtype for each in model.module.parameters()} == {torch.float32}
+    assert calls[-1] == 4 and not fallbacks()  # the model's heads, not the check's
+
+
+@pytest.mark.parametrize("fault", ["missing", "window", "gradient"])
+def test_a_faulty_kernel_is_found_at_load_and_sdpa_takes_over(
+    device, tiny_folder, fault, monkeypatch, fallbacks
+):
+    flash = varlen._FlashLines.apply
+
+    def faulty(query, key, value, scale, window, lines):
+        if fault == "missing":
+            raise RuntimeError("FlashAttention only supports Ampere GPUs or newer.")
+        key = 2 * key - key.detach() if fault == "gradient" else key
+        return flash(query, key, value, scale, window and window + (fault == "window"), lines)
+
+    monkeypatch.setattr(varlen._FlashLines, "apply", faulty)
+    check_against_stock(tiny_folder("qwen2"), 130, tolerance=0.08, device=device, precision="bfloat16")
+    (said,) = fallbacks()
+    assert said.startswith("Flash attention is not used")
+
+
+@pytest.mark.parametrize("wrong", [lambda x: 1.1 * x.sin(), lambda x: x.sin() + x - x.detach(), None])
+def test_a_compiled_function_is_used_only_if_it_is_right(device, wrong, monkeypatch, fallbacks):
+    monkeypatch.setattr(fast, "_compile", lambda _: wrong)
+    rows = torch.arange(12.0, device=device).view(3, 4)
+    assert fast.Compiled(torch.sin, trains=True)(rows).equal(rows.sin())
+    assert fallbacks()[0].startswith("Compiled sin is not used")
+
+
+def test_the_same_batch_gives_the_same_bits(on_device):
+    model, found = on_device("qwen2", precision="bfloat16"), set()
+    for _ in range(3):
+        Learner(model, Distribution(), 4096, 4096).learn(sides(groups()), Weighted(1))
+        found.add(b"".join(each.grad.cpu().numpy().tobytes() for each in model.module.parameters()))
+    assert len(found) == 1
+
+
+def short_of_memory(model, tokens, in_backward=False):
+    """A pass of more tokens fails in the first layer: going backward, after the others have gradients."""
+
+    def fail(_=None):
+        raise torch.OutOfMemoryError("CUDA out of memory")
+
+    def watch(_, __, output):
+        if output.shape[1] > tokens * (3 if model.checkpointing else 1):
+            output.register_hook(fail) if in_backward else fail()
+
+    model.backbone.layers[0].register_forward_hook(watch)
+
+
+@pytest.mark.parametrize(("tokens", "in_backward"), [(150, False), (150, True), (50, True)])
+def test_a_pass_that_runs_out_of_memory_is_split_with_the_same_gradient(
+    on_device, tokens, in_backward, fallbacks
+):
+    roomy, tight = (Learner(on_device("llama"), Distribution(), 1024, 1024) for _ in range(2))
+    short_of_memory(tight.model, tokens, in_backward)
+    counts, expected = [], roomy.learn(sides(groups()), Weighted(1))
+    learnt = tight.learn(sides(groups()), Weighted(1), done=counts.append)
+    assert learnt.loss == pytest.approx(expected.loss, abs=1e-3)
+    assert sum(counts) == len(groups())
+    for ours, theirs in zip(*(each.model.module.parameters() for each in (tight, roomy)), strict=True):
+        torch.testing.assert_close(ours.grad, theirs.grad, atol=1e-4, rtol=1e-4)
+    assert tight.train_budget < 1024 and "ran out of memory" in fallbacks()[0]
+    assert tight.model.checkpointing == (tokens == 50)
+
+
+def test_so_is_a_pass_with_no_gradient(on_device):
+    learner = Learner(on_device("llama"), Distribution(), 1024, 1024)
+    expected = learner.forward(groups())
+    short_of_memory(learner.model, 150)
+    torch.testing.assert_close(learner.forward(groups()), expected, atol=1e-4, rtol=0)
+    assert (learner.train_budget, learner.forward_budget) == (1024, 256)
+
+
+@pytest.mark.parametrize("together", [1, 2])
+def test_the_rehearsal_finds_the_budget_and_leaves_no_gradient(on_device, together):
+    learner = Learner(on_device("llama"), Distribution(), 440, 440, together)
+    short_of_memory(learner.model, 410)
+    learner.rehearse(100)
+    assert learner.train_budget == 220
+    assert all(each.grad is None for each in learner.model.module.parameters())
+
+
+def test_a_sequence_that_cannot_fit_is_an_error_with_remedies(on_device):
+    learner = Learner(on_device("llama"), Distribution(), 440, 440)
+    short_of_memory(learner.model, 20)
+    with pytest.raises(RunError, match=r"up to 100 tokens does not fit.*max_total_sequence_length"):
+        learner.rehearse(100)
