@@ -44,11 +44,14 @@ def test_the_acereason_recipe_loads_with_its_layout():
         "run_rm.py",
         "run_ppo.py",
         "run_distillation.py",
+        "run_vlm_grpo.py",
+        "run_vlm_sft.py",
     ],
 )
 @pytest.mark.parametrize("arguments", [["--config", "a.yaml"], []])
 def test_a_script_passes_its_arguments_to_the_command(monkeypatch, script, arguments):
-    name = "grpo_math_1B" if "grpo" in script else script[4:-3]
+    name = "grpo_math_1B" if "run_grpo" in script else script[4:-3]
+    name = {"vlm_grpo": "vlm_grpo_3B", "vlm_sft": "sft_vlm_3B"}.get(name, name)
     name = {"ppo": "ppo_math_1B", "distillation": "distillation_math"}.get(name, name)
     command, default = ("eval", "eval") if "eval" in script else ("run", str(CONFIGS / f"{name}.yaml"))
     monkeypatch.setattr(coppice, "cli", SimpleNamespace(main=lambda argv: argv), raising=False)

@@ -1,5 +1,8 @@
 import json
 import sys
+import threading
+from contextlib import suppress
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
 
@@ -76,3 +79,35 @@ def refusal(load):
         return str(caught.value)
 
     return refusal
+
+
+class Files(BaseHTTPRequestHandler):
+    def do_GET(self):
+        self.server.asked.append(self.path)
+        if self.path != "/drip.png" and self.path not in self.server.files:
+            return self.send_error(404)
+        data = self.server.files.get(self.path, b"")
+        self.send_response(200)
+        self.send_header("Content-Length", len(data) + {"/cut.png": 9, "/drip.png": 10**6}.get(self.path, 0))
+        self.end_headers()
+        with suppress(OSError):
+            self.wfile.write(data)
+            while self.path == "/drip.png" and not self.server.over.wait(0.01):
+                self.wfile.write(b"x")
+
+    def log_message(self, *_):
+        pass
+
+
+@pytest.fixture
+def server(monkeypatch):
+    """Serves its `files` on this machine. cut.png ends early, and drip.png never does."""
+    monkeypatch.setenv("no_proxy", "127.0.0.1")
+    monkeypatch.setattr("coppice.data.images._given_up", {})
+    with ThreadingHTTPServer(("127.0.0.1", 0), Files) as server:
+        server.files, server.asked, server.over = {}, [], threading.Event()
+        server.url = f"http://127.0.0.1:{server.server_port}"
+        threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
+        yield server
+        server.over.set()
+        server.shutdown()

@@ -36,8 +36,8 @@ def test_an_option_that_does_not_apply_is_an_error_unless_inherited():
     [
         ({"dataset_name": "deepscaler"}, "dataset_name", "Did you mean DeepScaler?"),
         ({"dataset_name": "rows.jsonl"}, "dataset_name", "use data_path"),
-        ({"dataset_name": "geometry3k"}, "dataset_name", "holds images"),
-        ({"processor": "vlm_hf_data_processor"}, "processor", "not available"),
+        ({"dataset_name": "avqa"}, "dataset_name", "holds audio"),
+        ({"processor": "kd_data_processor"}, "processor", "not available"),
         ({"input_ky": "q"}, "input_ky", "Did you mean input_key?"),
         ({"weight": 2}, "weight", "use_multiple_dataloader"),
         ({"data_path": "a.csv", "split": "test"}, "split", "does not apply to a file"),

@@ -3,7 +3,6 @@
 import json
 import pickle
 import shutil
-from functools import cache
 
 import pytest
 import torch
@@ -17,7 +16,7 @@ from coppice.data.images import picture_of
 from coppice.data.turns import Turns
 from coppice.errors import InputError
 from coppice.types import ImageToken
-from tests.tiny_vision import VISION_FAMILIES, noise, save_tiny_vision_model
+from tests.tiny_vision import VISION_FAMILIES, noise
 
 IMAGES = [noise(0), noise(1, 12, 50), noise(2, 70, 33)]
 PICTURES = [picture_of(image) for image in IMAGES]
@@ -45,11 +44,6 @@ IN_PARTS = [
 ]
 
 
-@pytest.fixture(scope="session")
-def folder(tmp_path_factory):
-    return cache(lambda family: save_tiny_vision_model(tmp_path_factory.mktemp(family), family))
-
-
 def load(folder, **settings):
     return Chat.load(TokenizerConfig(name=str(folder), **settings))
 
@@ -66,17 +60,17 @@ def real(tokens, chat):
 
 
 @pytest.mark.parametrize("family", VISION_FAMILIES)
-def test_tokens_and_tensors_equal_the_stock_processors(folder, family):
-    chat = pickle.loads(pickle.dumps(load(folder(family))))
+def test_tokens_and_tensors_equal_the_stock_processors(vision_folder, family):
+    chat = pickle.loads(pickle.dumps(load(vision_folder(family))))
     tokens = chat.prompt_tokens(CHAT)
-    assert real(tokens, chat) == stock(folder(family))["input_ids"][0].tolist()
+    assert real(tokens, chat) == stock(vision_folder(family))["input_ids"][0].tolist()
     standing = [token for token in tokens if isinstance(token, ImageToken)]
     assert [x.picture for x in standing] == [
         x.picture for x in dict.fromkeys(standing) for _ in range(x.count)
     ]
     assert [x.picture for x in dict.fromkeys(standing)] == PICTURES and chat.vision.token_id not in tokens
     for at, token in enumerate(dict.fromkeys(standing)):
-        alone = stock(folder(family), [{"role": "user", "content": [image(at)]}])
+        alone = stock(vision_folder(family), [{"role": "user", "content": [image(at)]}])
         inputs = chat.vision.inputs(PICTURES[at])
         assert inputs.keys() == {name for name in alone if name.startswith(("pixel", "image"))}
         assert all(torch.equal(alone[name], tensor) for name, tensor in inputs.items())
@@ -84,8 +78,8 @@ def test_tokens_and_tensors_equal_the_stock_processors(folder, family):
 
 
 @pytest.mark.parametrize("family", ["gemma3", "qwen2_5_vl"])
-def test_real_templates_give_the_stock_tokens_in_rl_and_sft(folder, shared, family, tmp_path):
-    model = shutil.copytree(folder(family), tmp_path / "model")
+def test_real_templates_give_the_stock_tokens_in_rl_and_sft(vision_folder, shared, family, tmp_path):
+    model = shutil.copytree(vision_folder(family), tmp_path / "model")
     shutil.copy(shared / "templates" / f"{family}.jinja", model / "chat_template.jinja")
     chat = load(model)
     prompt = stock(model)["input_ids"][0].tolist()
@@ -94,10 +88,10 @@ def test_real_templates_give_the_stock_tokens_in_rl_and_sft(folder, shared, fami
     assert real(both.tokens, chat)[: both.positions[0]] == prompt
 
 
-def test_a_beginning_token_that_only_the_tokenizer_adds_is_kept(folder, tmp_path):
+def test_a_beginning_token_that_only_the_tokenizer_adds_is_kept(vision_folder, tmp_path):
     from tokenizers.processors import TemplateProcessing
 
-    processor = AutoProcessor.from_pretrained(folder("llava"))
+    processor = AutoProcessor.from_pretrained(vision_folder("llava"))
     bos = (processor.tokenizer.bos_token, processor.tokenizer.bos_token_id)
     processor.tokenizer.backend_tokenizer.post_processor = TemplateProcessing(f"{bos[0]} $A", None, [bos])
     processor.chat_template = (  # which also loses content that is not in parts
@@ -110,8 +104,8 @@ def test_a_beginning_token_that_only_the_tokenizer_adds_is_kept(folder, tmp_path
     assert chat.prompt_tokens(CHAT).count(bos[1]) == 1
 
 
-def test_an_image_token_in_a_text_stays_an_ordinary_token(folder):
-    chat = load(folder("qwen3_vl"))
+def test_an_image_token_in_a_text_stays_an_ordinary_token(vision_folder):
+    chat = load(vision_folder("qwen3_vl"))
     messages = [{"role": "user", "content": "<|image_pad|>a<image>b<|image_pad|>", "images": PICTURES[:1]}]
     kinds = [
         type(token) for token in chat.prompt_tokens(messages) if token < 0 or token == chat.vision.token_id
@@ -128,10 +122,15 @@ def test_an_image_token_in_a_text_stays_an_ordinary_token(folder):
         ("llava", {"crop_size": {"height": 8, "width": 8}, "num_additional_image_tokens": 2}),
     ],
 )
-def test_settings_and_a_template_for_text_are_saved_with_the_processor(folder, family, settings, tmp_path):
+def test_settings_and_a_template_for_text_are_saved_with_the_processor(
+    vision_folder, family, settings, tmp_path
+):
     template = "{% for m in messages %}{{ m.role + word + m.content.strip() }}{% endfor %}"
     options = {"chat_template": template, "chat_template_kwargs": {"word": " says "}}
-    plain, chat = load(folder(family), **options), load(folder(family), processor_kwargs=settings, **options)
+    plain, chat = (
+        load(vision_folder(family), **options),
+        load(vision_folder(family), processor_kwargs=settings, **options),
+    )
     tokens = chat.prompt_tokens(CHAT)
     assert len(tokens) < len(plain.prompt_tokens(CHAT)) and chat.fingerprint != plain.fingerprint
     assert chat.shown(tokens).startswith("system says Be brief.user says <")
@@ -150,13 +149,15 @@ def test_settings_and_a_template_for_text_are_saved_with_the_processor(folder, f
         ("gemma3", {"do_pan_and_scan": True}, "do_pan_and_scan: cannot be saved"),
     ],
 )
-def test_a_setting_that_would_not_act_is_refused(folder, family, settings, message):
+def test_a_setting_that_would_not_act_is_refused(vision_folder, family, settings, message):
     with pytest.raises(InputError, match=message):
-        load(folder(family), processor_kwargs=settings)
+        load(vision_folder(family), processor_kwargs=settings)
 
 
-def test_a_model_without_a_usable_processor_takes_text_and_refuses_pictures(folder, tiny_model, tmp_path):
-    model = shutil.copytree(folder("llava"), tmp_path / "model")
+def test_a_model_without_a_usable_processor_takes_text_and_refuses_pictures(
+    vision_folder, tiny_model, tmp_path
+):
+    model = shutil.copytree(vision_folder("llava"), tmp_path / "model")
     stored = json.loads((model / "processor_config.json").read_text())
     (model / "processor_config.json").write_text(json.dumps(stored | {"patch_size": None}))
     for chat, reason in (load(tiny_model), "takes only text"), (load(model), "processor .* cannot be loaded"):

@@ -23,9 +23,10 @@ _PROCESSORS = (
     "multichoice_qa_processor",
     "helpsteer3_data_processor",
     "sft_processor",
+    "vlm_hf_data_processor",
 )
 _UNAVAILABLE_KEYS = {
-    **dict.fromkeys(("allowed_problem_types", "download_dir", "media_data_dir"), "image and video datasets"),
+    **dict.fromkeys(("allowed_problem_types", "media_data_dir"), "audio and video datasets"),
     **dict.fromkeys(("video_maintain_aspect_ratio", "video_target_num_patches"), "video datasets"),
     **dict.fromkeys(("characters_per_sample", "data_files", "text_key"), "the arrow_text dataset"),
     **dict.fromkeys(("problem_key", "solution_key"), "evaluation recipes"),
@@ -57,6 +58,9 @@ class EntryConfig(BaseModel):
     split: str | None = Field(None, description="The split of a hub dataset or a folder.")
     input_key: str | None = Field(None, description="The question's column; `input` by default.")
     output_key: str | None = Field(None, description="The gold answer's column; `output` by default.")
+    image_key: str | None = Field(None, description="The images' column; `image` or `images` by default.")
+    image_dir: str | None = Field(None, description="Where image paths start; by default, the file's folder.")
+    download_dir: str | None = Field(None, description="refcoco, mmpr-tiny: where their images are kept.")
     split_validation_size: float | None = Field(
         None, ge=0, allow_inf_nan=False, description="Rows held out for validation: a fraction, or a count."
     )
@@ -156,9 +160,16 @@ class DataConfig(BaseModel):
     @property
     def env_names(self) -> list[str]:
         """The environments that the datasets need; with no training entry, that of rows from Python."""
-        entries = (self.train_entries or [self.entry_for_rows("train")]) + self.validation_entries
         named = [self.default.env_name] if self.default and self.default.env_name else []
-        return list(dict.fromkeys([entry.env_name for entry in entries] + named))
+        return list(dict.fromkeys([entry.env_name for entry in self._graded] + named))
+
+    @property
+    def lacks_env_name(self) -> bool:
+        return any("env_name" not in entry.model_fields_set for entry in self._graded)
+
+    @property
+    def _graded(self) -> list[DataEntry]:
+        return (self.train_entries or [self.entry_for_rows("train")]) + self.validation_entries
 
     def entry_for_rows(self, role: Role) -> DataEntry:
         """The options of rows passed from Python: those of the role's single entry, else of training's."""
@@ -204,7 +215,8 @@ class DataConfig(BaseModel):
                 None if used else "needs a training entry, use_multiple_dataloader and no custom_dataloader"
             )
         if option == "system_prompt_file":
-            return "does not apply with sft_processor" if entry.processor == "sft_processor" else None
+            unread = entry.processor in ("sft_processor", "vlm_hf_data_processor")
+            return f"does not apply with {entry.processor}" if unread else None
         if option == "split_validation_size" and entry.role == "validation":
             return "applies only to training entries"
         if option in ("split", "subset") and entry.names_files:
@@ -276,7 +288,7 @@ def _refusal(entry: DataEntry, option: str) -> str | None:
     """Why `option` cannot be accepted, wherever it was written."""
     name, size = entry.dataset_name, entry.split_validation_size
     if option == "dataset_name" and name in UNAVAILABLE:
-        return f"{name} {UNAVAILABLE[name]}, which is not available. Use a dataset of text prompts."
+        return f"{name} {UNAVAILABLE[name]}, which is not available. Use a dataset of text or images."
     if (
         option == "dataset_name"
         and name not in DATASETS

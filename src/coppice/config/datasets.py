@@ -17,9 +17,16 @@ class DatasetSpec:
     subsets: tuple[str, ...] = ()  # hub configurations that are read one after another
     hub_file: str | None = None  # the one file to read from the hub repository
     multiple_choice: bool = False  # its prompt file then goes before the question, and needs no {}
+    hub_splits: Mapping[str, str] = field(default_factory=dict)  # those that have a repository each
+    pictured: bool = False
 
 
 _SOURCE = "subset split split_validation_size"
+_OWN_ROWS = f"{_SOURCE} image_key image_dir"
+_CLEVR = {
+    split: f"MMInstruction/Clevr_CoGenT_{name}"
+    for split, name in (("train", "TrainA_70K_Complex"), ("valA", "ValA"), ("valB", "ValB"))
+}
 _PROBLEM = {"input_key": "problem", "output_key": "answer"}
 _QUESTION = {"input_key": "question", "output_key": "answer"}
 _HOLD_OUT = {"split_validation_size": 0.05}
@@ -33,11 +40,13 @@ _MMLU_FILES = {"mmlu": "mmlu", "mmlu_EN-US": "mmlu"} | {
 
 DATASETS = {
     "ResponseDataset": DatasetSpec(
-        None, "response", f"{_SOURCE} input_key output_key {_PAIR_KEYS}", pair_layout="ranked_pair"
+        None, "response", f"{_OWN_ROWS} input_key output_key {_PAIR_KEYS}", pair_layout="ranked_pair"
     ),
-    "openai_format": DatasetSpec(None, "openai", f"{_SOURCE} chat_key tool_key system_key system_prompt"),
-    "PreferenceDataset": DatasetSpec(None, None, _SOURCE, pair_layout="ranked_pair"),
-    "BinaryPreferenceDataset": DatasetSpec(None, None, f"{_SOURCE} {_PAIR_KEYS}", pair_layout="binary_pair"),
+    "openai_format": DatasetSpec(None, "openai", f"{_OWN_ROWS} chat_key tool_key system_key system_prompt"),
+    "PreferenceDataset": DatasetSpec(None, None, _OWN_ROWS, pair_layout="ranked_pair"),
+    "BinaryPreferenceDataset": DatasetSpec(
+        None, None, f"{_OWN_ROWS} {_PAIR_KEYS}", pair_layout="binary_pair"
+    ),
     "arithmetic": DatasetSpec(None, "response", "split"),
     "OpenMathInstruct-2": DatasetSpec(
         "nvidia/OpenMathInstruct-2",
@@ -91,6 +100,22 @@ DATASETS = {
     "Tulu3Preference": DatasetSpec(
         "allenai/llama-3.1-tulu-3-8b-preference-mixture", None, pair_layout="binary_pair"
     ),
+    "clevr-cogent": DatasetSpec(_CLEVR["train"], "clevr", "split", hub_splits=_CLEVR, pictured=True),
+    "geometry3k": DatasetSpec("hiyouga/geometry3k", "geometry", "split", pictured=True),
+    "refcoco": DatasetSpec(
+        "jxu124/refcoco",
+        "refcoco",
+        "split download_dir",
+        {"split": "train", "download_dir": "coco_images"},
+        pictured=True,
+    ),
+    "mmpr-tiny": DatasetSpec(
+        "OpenGVLab/MMPR-Tiny",
+        "mmpr",
+        "download_dir split_validation_size",
+        {"download_dir": "mmpr_tiny"},
+        pictured=True,
+    ),
     "math": DatasetSpec(_SIMPLE_EVALS.format("math_test"), "response", "", _QUESTION),
     "math500": DatasetSpec(_SIMPLE_EVALS.format("math_500_test"), "response", "", _QUESTION),
     **{
@@ -105,10 +130,9 @@ DATASETS = {
 }
 
 # A dotted `dataset_name` is the user's own class; it is given every option that Coppice does not act on.
-USER_CLASS = DatasetSpec(None, "response", f"{_SOURCE} input_key output_key", pair_layout="ranked_pair")
+USER_CLASS = DatasetSpec(None, "response", f"{_OWN_ROWS} input_key output_key", pair_layout="ranked_pair")
 
 UNAVAILABLE = {
-    **dict.fromkeys(("clevr-cogent", "geometry3k", "refcoco", "mmpr-tiny"), "holds images"),
     **dict.fromkeys(
         (
             "avqa",

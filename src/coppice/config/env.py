@@ -15,6 +15,7 @@ from pydantic import (
     model_validator,
 )
 
+from coppice.config.named_rewards import NamedReward
 from coppice.config.policy import PolicyConfig, TokenizerConfig
 from coppice.config.puzzle import PUZZLE, PUZZLE_DATASET, PUZZLE_ROWS, BoardConfig, PuzzleConfig
 from coppice.config.tree import KeyPath, Tree, get, merged
@@ -35,7 +36,7 @@ _BUILT_IN: dict[str, Tree] = {
     CODE: {"env_class": CODE},
     PUZZLE: {"env_class": PUZZLE, "cfg": {}},
 }
-_UNAVAILABLE = ("nemo_gym", "vlm")
+_UNAVAILABLE = ("nemo_gym",)
 _WAITING_WORKERS = 256  # tools and classes mostly wait, and a thread that waits costs little
 _PUZZLE_PASSES = 256  # whatever the length of most runs, so that a run can be resumed with more steps
 # Keys of NeMo RL's reward-model block that change no score.
@@ -69,6 +70,9 @@ class EnvConfig(BaseModel):
     model_config = ConfigDict(extra="forbid", frozen=True)
 
     reward: list[WeightedReward] | None = Field(None, min_length=1)
+    reward_functions: list[NamedReward] | None = Field(
+        None, min_length=1, description="Built-in rewards, each `{name, weight, kwargs}`: see vision.md."
+    )
     verifier_type: Literal["math", "english_multichoice", "multilingual_multichoice"] = "math"
     math_verify_impl: Literal["hf_math_verify", "dapo_math_verify"] = "hf_math_verify"
     num_workers: int = Field(8, ge=1)  # the most calls in flight at once
@@ -131,6 +135,8 @@ class EnvConfig(BaseModel):
     @property
     def reads_answers(self) -> bool:
         """Whether a built-in grader is among the rewards: only those say which answer they read."""
+        if self.reward_functions:
+            return any(x.name != "format" for x in self.reward_functions)
         if self.reward:
             return any(x.function in ("math", _TAGGED[0]) for x in self.reward)
         return not (self.reward_model or self.env_class)
@@ -161,9 +167,12 @@ _KEYS: dict[str, type[BaseModel]] = {
 
 
 def check_envs(
-    raw_env: Mapping[str, Any], names: Sequence[str]
+    raw_env: Mapping[str, Any], names: Sequence[str], unnamed: bool = False
 ) -> tuple[dict[str, EnvConfig], list[Problem], list[str]]:
-    """Validate the blocks that datasets name. Returns those blocks, the problems and the ignored keys."""
+    """Validate the blocks that datasets name. Returns those blocks, the problems and the ignored keys.
+
+    `unnamed` says that some dataset has no `env_name`.
+    """
     blocks: dict[str, EnvConfig] = {}
     problems: list[Problem] = []
     ignored: list[str] = []
@@ -181,14 +190,15 @@ def check_envs(
             problems += [_problem(f"env.{name}", detail, has_class) for detail in error.errors()]
             continue
         problems += _mismatches(f"env.{name}", block)
-        if block.reward or block.reward_model or block.env_class:
+        if block.reward or block.reward_functions or block.reward_model or block.env_class:
             changed = block.model_dump(exclude_defaults=True)
             ignored += [f"env.{name}.{key}" for key in _GRADER_KEYS if key in changed]
         elif name not in _MATH:
             message = f"is missing. Set it to file.py:function, or use env_name: math in place of {name}."
             problems.append(Problem(f"env.{name}.reward", message))
 
-    uses_default = "math" in blocks and not blocks["math"].reward
+    uses_default = "math" in blocks and not (blocks["math"].reward or blocks["math"].reward_functions)
+    meant = ("reward", "tools", "env_class", *["reward_functions"] * unnamed)
     for name, raw in raw_env.items():
         if name in names or raw is None:
             continue
@@ -202,9 +212,7 @@ def check_envs(
         elif name == "reward" and not isinstance(raw, Mapping):
             message = "belongs inside a named block: write env.mine.reward, and set env_name: mine in data."
             problems.append(Problem("env.reward", message))
-        elif (
-            uses_default and isinstance(raw, Mapping) and any(map(raw.get, ("reward", "tools", "env_class")))
-        ):
+        elif uses_default and isinstance(raw, Mapping) and any(map(raw.get, meant)):
             message = (
                 "no dataset uses this block, so replies would be graded by the math environment. "
                 f"Set env_name: {name} in the dataset's entry, or remove this block."
@@ -260,6 +268,10 @@ def _names_other_data(entry: Any) -> bool:
 
 
 def _mismatches(key: str, block: EnvConfig) -> Iterator[Problem]:
+    if block.reward and block.reward_functions:
+        yield Problem(f"{key}.reward", "cannot be combined with reward_functions. Set one of them to null.")
+    if block.reward_functions and sum(part.weight for part in block.reward_functions) <= 0:
+        yield Problem(f"{key}.reward_functions", "its weights should add up to more than 0. Raise one.")
     if block.tools and block.env_class:
         yield Problem(
             f"{key}.tools", "cannot be combined with a class or a built-in game. Remove one of them."
@@ -280,8 +292,6 @@ def _refusal(name: str, raw_env: Mapping[str, Any]) -> str | None:
     raw = _block(name, raw_env)
     if not isinstance(raw, Mapping):
         return "should be a block of keys, such as {reward: my_rewards.py:exact}."
-    if "reward_functions" in raw:
-        return f"reward_functions selects the vision environment, which is not available. {_REMEDY}"
     if name in _UNAVAILABLE and not raw.get("reward"):
         return f"the {name} environment is not available. {_REMEDY}"
     if not raw and name not in _BUILT_IN:
@@ -297,14 +307,15 @@ def _problem(prefix: str, detail: Mapping[str, Any], has_class: bool) -> Problem
     path = detail["loc"]
     key = prefix + "".join(f"[{part}]" if isinstance(part, int) else f".{part}" for part in path)
     if detail["type"] == "extra_forbidden":
-        known = _KEYS.get(path[-2] if path[1:] else "", WeightedReward).model_fields
+        item = NamedReward if path[0] == "reward_functions" else WeightedReward
+        known = _KEYS.get(path[-2] if path[1:] else "", item).model_fields
         hint = _suggestion(str(path[-1]), known) or f" The keys here are {', '.join(known)}."
         return Problem(key, f"unknown key.{hint}" + f" {_OPTIONS}" * (has_class and not path[1:]))
     if detail["type"] == "model_type" and path[0] != "reward":
         return Problem(key, "should be a block of keys.")
     if detail["type"] == "model_type":
         return Problem(key, "should be file.py:function, or {function: file.py:function, weight: 0.5}.")
-    return Problem(key, f"{detail['msg']}.")
+    return Problem(key, f"{detail['msg'].removeprefix('Value error, ')}.")
 
 
 def _suggestion(word: str, known: Iterable[str]) -> str:

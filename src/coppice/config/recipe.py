@@ -163,7 +163,7 @@ def _with_datasets(
     if not isinstance(blocks, dict):
         return config, [*problems, Problem("env", "should hold named blocks, such as `math: {}`.")], ignored
     names = config.env_names()
-    env, env_problems, env_ignored = check_envs(blocks, names)
+    env, env_problems, env_ignored = check_envs(blocks, names, bool(names) and config.data.lacks_env_name)
     if any(within(key, "data") for key in broken):  # a block may look unused because its entry was invalid
         used = [f"env.{name}" for name in names]
         env_problems = [problem for problem in env_problems if within(problem.key, *used)]

@@ -24,6 +24,8 @@ from coppice.data.transcripts import TranscriptReader
 from coppice.errors import InputError, Problem
 from coppice.types import Prompt
 
+_IMAGE_COLUMN = re.compile(r"\A(?!images?\Z)\w{0,20}(image|img|picture|photo)\w{0,20}\Z", re.IGNORECASE)
+
 
 @dataclass(frozen=True)
 class Data:
@@ -74,10 +76,12 @@ def build_data(
             continue
         try:
             name = None  # rows that are held out go by the name of their training set
+            scored = entry.env_name in config.reward_models
+            blind = f"the reward model of env.{entry.env_name} reads text alone. Use another reward" * scored
             reader = (
                 TranscriptReader(entry, chat, limit, config)
                 if config.supervised
-                else Reader(entry, chat, limit, tools=(tools or {}).get(entry.env_name))
+                else Reader(entry, chat, limit, tools=(tools or {}).get(entry.env_name), blind=blind)
             )
             for rows in _load(reader, given, _own_columns(entry, config.data)):
                 rows.name = name = _distinct(name or rows.name, [other.name for other in sets[rows.role]])
@@ -99,6 +103,7 @@ def build_data(
     if config.on_pairs and len(sets["validation"]) == 1 and not sets["validation"][0].entry.name:
         sets["validation"][0].name = "default"
     notes = chat.notes + list(_notes(sets["train"], sets["validation"]))
+    notes += _overlooked(sets["train"] + sets["validation"]) if chat.vision else ()
     if in_epochs and total % size:
         notes.append(
             f"Each epoch leaves out {rows_text(total % size)}, too few for another step of {size:,}."
@@ -128,7 +133,8 @@ def _own_columns(entry: DataEntry, data: DataConfig) -> dict[str, str]:
     usual = {"input_key": "input", "output_key": "output", "system_key": None, "tool_key": "tools"}
     chosen = {option: getattr(entry, option) for option in usual if option in entry.spec.takes.split()}
     common = {option: (None, usual[option], getattr(data.default, option, None)) for option in usual}
-    return {option: name for option, name in chosen.items() if name not in common[option]}
+    chosen = {option: name for option, name in chosen.items() if name not in common[option]}
+    return chosen | ({"image_key": entry.image_key} if entry.image_key else {})
 
 
 def _load(reader: Reader, given: Any, columns: dict[str, str]) -> Iterator[RowSet[Any]]:
@@ -227,3 +233,9 @@ def _notes(train: list[RowSet[Any]], validation: list[RowSet[Any]]) -> Iterator[
         if seen := sum(own[question] for question in set(own).intersection(trained.data)):
             total = rows_text(len(rows.question_hashes), "prompt")
             yield f"{rows.name} (validation): {seen:,} of its {total} also occur in training."
+
+
+def _overlooked(sets: Sequence[RowSet[Any]]) -> Iterator[str]:
+    for rows in sets:
+        if not rows.pictured and (names := list(filter(_IMAGE_COLUMN.search, rows.column_names))):
+            yield f"{rows.name} ({rows.role}): no row has an image. If {names[0]} holds them, set image_key."

@@ -5,22 +5,31 @@ import math
 import re
 from collections.abc import Mapping
 from contextlib import suppress
+from dataclasses import dataclass
 from decimal import Decimal
 from typing import Any
 
 from pydantic_core import from_json
 
 from coppice.data.files import BadRow
-from coppice.types import Message
+from coppice.types import IMAGE_MARK, Message
 
 _ROLES = ("system", "developer", "user", "assistant", "tool", "function", "ipython")
 _SHAREGPT_ROLES = {"human": "user", "gpt": "assistant", "observation": "tool", "function_response": "tool"}
 _MESSAGES = re.compile(r"""\s*\[?\s*\{\s*(["'])(role|content|from)\1\s*:""")
+_IMAGE_PARTS = ("image", "image_url", "input_image")
 ABSENT: Any = object()
 
 
 class Skip(Exception):
     """A sound row that is of no use for training. The argument is the reason that it is counted under."""
+
+
+@dataclass(frozen=True)
+class Unfilled:
+    """The place in a message for one of the images in a column."""
+
+    index: int | None = None  # which of them, if the message says
 
 
 def as_turns(value: Any, role: str) -> list[Message]:
@@ -90,9 +99,30 @@ def _message(message: Any) -> Message:
         raise BadRow("a message has no content. Give it one.")
     if not isinstance(content, list):
         return message | {"content": as_text(content) or ""}
-    if not all(isinstance(part, dict) and isinstance(part.get("text"), str) for part in content):
-        raise BadRow("a message holds an image or other media, which is not available. Keep only text.")
-    return message | {"content": "".join(part["text"] for part in content)}
+    return message | _from_parts(content)
+
+
+def _from_parts(parts: list[Any]) -> Message:
+    """The content of a message in OpenAI's or transformers' form, and its images if it has any."""
+    text, images, pictured = "", [], False
+    for part in map(_part, parts):
+        if part.get("type", "image" if "image" in part else "text") in _IMAGE_PARTS:
+            if "base64" in part:
+                part["url"] = f"data:;base64,{part['base64'].rpartition(',')[2]}"
+            given = (part[name] for name in ("image", "image_url", "url", "path") if name in part)
+            text, pictured = text + IMAGE_MARK, True
+            images.append(next(given, Unfilled(part.get("index"))))
+        elif isinstance(part.get("text"), str) and not re.search("audio|video", str(part.get("type"))):
+            text += part["text"]
+            images += [Unfilled()] * part["text"].count(IMAGE_MARK)
+        else:
+            raise BadRow("a message holds audio, video or other media. Keep only text and images.")
+    return {"content": text, "images": images} if pictured else {"content": text}
+
+
+def _part(part: Any) -> dict[str, Any]:
+    """Without the keys that Arrow copies from other parts."""
+    return {key: value for key, value in part.items() if value is not None} if isinstance(part, dict) else {}
 
 
 def decoded(value: Any) -> Any:
@@ -105,10 +135,10 @@ def decoded(value: Any) -> Any:
         raise BadRow("found plain text in place of a list or an object. Write it as JSON.") from None
 
 
-def filled(text: str | None) -> str:
-    if not text or text.isspace():
+def filled(text: str | None, pictured: bool = False) -> str:
+    if not pictured and (not text or text.isspace()):
         raise Skip("empty prompt")
-    return text
+    return text or ""
 
 
 def as_text(value: Any) -> str | None:

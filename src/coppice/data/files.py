@@ -47,6 +47,7 @@ class Source(ABC):
     label: str
     unit = "row"
     numbers: Sequence[int]  # each row's line or position as a person counts it, from 1
+    base: Path | str = Path()  # the folder or address from which a row's relative paths start
     pads_with_nulls = False  # Arrow gives every object in a column the keys of all the others
 
     def __len__(self) -> int:
@@ -81,7 +82,7 @@ class Source(ABC):
 
 class _File(Source):
     def __init__(self, path: Path) -> None:
-        self.label = str(path)
+        self.label, self.base = str(path), path.absolute().parent
         self._original = self._path = path.resolve()
 
     def digest(self) -> bytes:
@@ -224,8 +225,9 @@ class _ArrowFile(_File):
         schema, batches = _arrow_batches(path, kind)
         with pa.ipc.new_file(str(self._path), schema) as writer:
             for batch in batches:
-                for start in range(0, len(batch), _BATCH_ROWS):
-                    writer.write_batch(piece := batch.slice(start, _BATCH_ROWS))
+                size = _batch_rows(len(batch), batch.nbytes)
+                for start in range(0, len(batch), size):
+                    writer.write_batch(piece := batch.slice(start, size))
                     self._starts.append(self._starts[-1] + len(piece))
         self.numbers = range(1, self._starts[-1] + 1)
 
@@ -243,10 +245,16 @@ class _ArrowFile(_File):
             )
 
 
+def _batch_rows(rows: int, size: int) -> int:
+    """Fewer where rows are large, as when they hold pictures."""
+    return min(_BATCH_ROWS, 1 + rows * _BUFFER_BYTES // (size + 1))
+
+
 def _arrow_batches(path: Path, kind: str) -> tuple[pa.Schema, Iterable[pa.RecordBatch]]:
     if kind == "parquet":
         file = pq.ParquetFile(path, buffer_size=_BUFFER_BYTES, pre_buffer=False)
-        schema, batches = file.schema_arrow, file.iter_batches(8 * _BATCH_ROWS, use_threads=False)
+        size = _batch_rows(file.metadata.num_rows, path.stat().st_size)
+        schema, batches = file.schema_arrow, file.iter_batches(8 * size, use_threads=False)
     elif (source := pa.OSFile(str(path))).read_at(6, 0) == b"ARROW1":
         source.seek(0)
         reader = pa.ipc.open_file(source)

@@ -3,6 +3,7 @@
 import binascii
 import os
 import threading
+import time
 from base64 import b64decode
 from collections.abc import Iterator, Mapping
 from concurrent.futures import Future
@@ -10,7 +11,9 @@ from contextlib import contextmanager
 from http.client import HTTPException, IncompleteRead
 from io import BytesIO
 from pathlib import Path
+from string import punctuation
 from typing import Any
+from urllib.parse import quote
 from urllib.request import Request, urlopen
 
 import numpy as np
@@ -26,13 +29,14 @@ FETCH_SECONDS = 60
 _FORMATS = ("PNG", "JPEG", "WEBP", "GIF", "BMP", "TIFF", "AVIF", "PPM")
 _QUARTER_TURNS = (5, 6, 7, 8)  # EXIF's orientations that swap width and height
 _TOO_MANY_PIXELS = f"an image has over {MAX_PIXELS // 10**6} million pixels. Scale it down."
+_given_up: dict[str, float] = {}  # server -> until when, so that each of its rows does not wait in turn
 
 
 def picture_of(value: Any, folder: Path = Path()) -> Picture:
     """From a path relative to `folder`, a URL, a data URI, bytes, a PIL image or `{bytes, path}`."""
     if isinstance(value, Picture):
         return value
-    data = _bytes_of(value, folder)
+    data = _bytes_of(reference(value), folder)
     if len(data) > MAX_BYTES:
         raise BadRow(f"an image is over the limit of {MAX_BYTES // 2**20} MB. Scale it down.")
     with _decoding(), _header(data) as image:
@@ -100,9 +104,14 @@ def _as_seen(image: Image.Image) -> Image.Image:
     return image
 
 
+def reference(value: Any) -> Any:
+    """What an object holds, if it is an image as `datasets` stores one or OpenAI names one."""
+    if isinstance(value, Mapping):
+        return value.get("bytes") or value.get("path") or value.get("url")
+    return value
+
+
 def _bytes_of(value: Any, folder: Path) -> bytes:
-    if isinstance(value, Mapping):  # as `datasets` stores one, or OpenAI names one
-        value = value.get("bytes") or value.get("path") or value.get("url")
     if isinstance(value, bytes | bytearray):
         return bytes(value)
     if isinstance(value, Image.Image):
@@ -140,7 +149,8 @@ def fetched(url: str) -> bytes:
 
     def fetch() -> None:
         try:
-            with urlopen(Request(url, headers={"User-Agent": "coppice"}), timeout=FETCH_SECONDS) as reply:
+            request = Request(quote(url, safe=punctuation), headers={"User-Agent": "coppice"})
+            with urlopen(request, timeout=2 * FETCH_SECONDS) as reply:
                 data = reply.read(MAX_BYTES + 1)
                 if reply.length and len(data) <= MAX_BYTES:
                     raise IncompleteRead(b"")
@@ -148,11 +158,14 @@ def fetched(url: str) -> bytes:
         except (OSError, ValueError, HTTPException) as error:
             result.set_exception(error)
 
-    threading.Thread(target=fetch, daemon=True).start()
-    try:
-        return result.result(FETCH_SECONDS)
-    except TimeoutError:
-        cause = f"it took over {FETCH_SECONDS} s"
-    except (OSError, ValueError, HTTPException) as error:
-        cause = getattr(error, "reason", type(error).__name__)
+    server = url.split("/")[2]
+    cause: Any = f"its server took over {FETCH_SECONDS} s"
+    if time.monotonic() > _given_up.get(server, 0):
+        threading.Thread(target=fetch, daemon=True).start()
+        try:
+            return result.result(FETCH_SECONDS)
+        except TimeoutError:
+            _given_up[server] = time.monotonic() + FETCH_SECONDS
+        except (OSError, ValueError, HTTPException) as error:
+            cause = getattr(error, "reason", type(error).__name__)
     raise BadRow(f"an image cannot be fetched ({cause}). Check its address, or use a local copy.")

@@ -2,12 +2,14 @@
 
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
-from functools import lru_cache
+from functools import lru_cache, partial
 from hashlib import sha256
 from string import ascii_uppercase
 from typing import Any
 
 from coppice.config.data import DataEntry
+from coppice.data import visual
+from coppice.data.attach import listed
 from coppice.data.cells import (
     ABSENT,
     Skip,
@@ -32,6 +34,7 @@ class Example:
     answer: str | None = None
     tools: Any = None
     replies: tuple[list[Message], ...] = ()  # the answer as it was written, or chosen and rejected
+    images: list[Any] | None = None  # in place of the row's own column
 
     @property
     def messages(self) -> list[Message]:
@@ -42,7 +45,18 @@ Layout = Callable[[Row, DataEntry], Example]
 # Columns that show a row to be OpenAI's, ShareGPT's or Alpaca's.
 _OWN_FORMATS = frozenset(("messages", "conversations", "instruction"))
 _COLUMNS = _OWN_FORMATS | {
-    *("chosen", "completions", "context", "history", "label", "preferred_output", "prompt", "system", "tools")
+    *(
+        "chosen",
+        "completions",
+        "context",
+        "history",
+        "label",
+        "preferred_output",
+        "prompt",
+        "system",
+        "tools",
+    ),
+    *("image", "images"),
 }
 
 
@@ -58,6 +72,17 @@ def tidied(row: Row) -> Row:
     return {renames.get(name, name): value for name, value in row.items()} if renames else row
 
 
+def images_of(row: Row, entry: DataEntry) -> list[Any]:
+    if entry.image_key:
+        return listed(column(row, entry.image_key, "image_key", None))
+    if "image" not in row and "images" not in row:
+        return []
+    one, many = listed(row.get("image")), listed(row.get("images"))
+    if one and many:
+        raise BadRow("has both an image and an images column. Set image_key to the one to use.")
+    return one or many
+
+
 def response(row: Row, entry: DataEntry) -> Example:
     """A question or a conversation, and a gold answer from its own column or the last assistant turn."""
     input_key, output_key = entry.input_key, entry.output_key
@@ -67,12 +92,12 @@ def response(row: Row, entry: DataEntry) -> Example:
     if "system" in row and not input_key:
         question = _with_system(row, as_turns(question, "user"))
     if isinstance(question, list):
-        example = _conversation(question)
+        example = _conversation(question, row, entry)
         example.tools = _tools(row)
         wanted = example.answer is None or output_key
         answer = column(row, output_key or "output", "output_key", None) if wanted else None
     else:
-        example = Example(filled(question))
+        example = Example(question if question.strip() else filled(question, bool(images_of(row, entry))))
         answer = column(row, output_key or "output", "output_key", ABSENT if output_key else None)
     if (type(answer) is not str or answer[:1] in "[{") and (turns := held_messages(answer)):
         example.answer, example.replies = as_text(turns[-1].get("content")), (turns,)
@@ -188,7 +213,7 @@ def openai(row: Row, entry: DataEntry) -> Example:
     own = column(row, entry.system_key, "system_key", None) if entry.system_key else None
     if system := own or entry.system_prompt:
         messages = as_messages(as_turns(system, "system")) + messages
-    example = _conversation(messages)
+    example = _conversation(messages, row, entry)
     example.tools = decoded(column(row, entry.tool_key or "tools", "tool_key", None))
     return example
 
@@ -285,18 +310,27 @@ def _context(value: Any) -> list[Message]:
     return as_messages(as_turns(value, "user"))
 
 
-def _conversation(messages: list[Message]) -> Example:
+def _conversation(messages: list[Message], row: Row, entry: DataEntry) -> Example:
     answered = messages[-1]["role"] == "assistant"
     prompt = messages[:-1] if answered else messages
     if not any(message["role"] == "user" for message in prompt):
         raise BadRow("the conversation has no user message. Add one.")
-    filled("".join(message.get("content") or "" for message in prompt if message["role"] == "user"))
+    if not "".join(message.get("content") or "" for message in prompt if message["role"] == "user").strip():
+        filled("", bool(images_of(row, entry) or any(message.get("images") for message in prompt)))
     if not answered:
         return Example(prompt)
     return Example(prompt, as_text(messages[-1].get("content")), replies=(messages[-1:],))
 
 
+def _pictured(read: Callable[[Row, DataEntry], visual.Asked], row: Row, entry: DataEntry) -> Example:
+    question, answer, images = read(row, entry)
+    return Example(question, answer, images=images)
+
+
 _CONVERSATIONS = (response, gsm8k, numina, dapo, squad, openai, helpsteer, multichoice, mmlu, gpqa)
 _PAIRS = (helpsteer_pair, binary_pair, ranked_pair)
 _LAYOUTS: dict[str, Layout] = {layout.__name__: layout for layout in _CONVERSATIONS + _PAIRS}
+_LAYOUTS |= {
+    x.__name__: partial(_pictured, x) for x in (visual.clevr, visual.geometry, visual.mmpr, visual.refcoco)
+}
 _LAYOUTS["message_tree"] = response  # read after `tree_rows` has made a row of each conversation

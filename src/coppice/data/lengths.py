@@ -5,17 +5,20 @@ Tokenising a million rows takes minutes, so each row gets the cheapest test that
 1. No token is shorter than a byte, so text with fewer bytes than the template leaves room for fits.
 2. Tokens seldom span a space, so the counts of a text's words, each tokenised once and remembered, add up
    to nearly the text's own count. That settles rows that are well clear of the limit.
-3. The rest are rendered and tokenised, as is every row with tools or other fields beside role and content.
+3. A processor can say about how many tokens a picture takes, sooner than it can make them.
+4. The rest are rendered and tokenised, as is every row with tools or other fields beside role and content.
 
 The first rows are all tokenised. If the cheap tests misjudge one of them, they are not used again.
 """
 
 import unicodedata
 from collections.abc import Callable
+from dataclasses import replace
 
 from coppice.data.chat import Chat
 from coppice.data.files import MAX_ROW_BYTES, BadRow
 from coppice.data.layouts import Example
+from coppice.data.parts import pictures_in
 
 _PROBED_ROWS = 32
 _REMEMBERED_WORDS = 400_000
@@ -26,7 +29,7 @@ class LengthCheck:
 
     def __init__(self, chat: Chat, count: Callable[[Example], int], limit: int) -> None:
         self._count, self._limit = count, limit
-        self._words = _WordTokens(chat)
+        self._words, self._vision = _WordTokens(chat), chat.vision
         self._overheads: dict[tuple[str, ...], int] = {}
         self._probes_left = _PROBED_ROWS
         self._trusted = True
@@ -40,7 +43,7 @@ class LengthCheck:
         if isinstance(prompt, str):
             roles, text = ("user",), prompt
         elif example.tools or any(len(turn) != 2 or turn.get("content") is None for turn in prompt):
-            return self._count(example) < self._limit
+            return self._clear_with_pictures(example) or self._count(example) < self._limit
         else:
             roles, text = tuple(turn["role"] for turn in prompt), " ".join(turn["content"] for turn in prompt)
         size = _bytes(text)
@@ -65,6 +68,14 @@ class LengthCheck:
             self._trusted = low <= count <= min(high, overhead + seams + size)
             return count < self._limit
         return high < self._limit or (low < self._limit and self._count(example) < self._limit)
+
+    def _clear_with_pictures(self, example: Example) -> bool:
+        messages = example.messages
+        pictures = pictures_in(messages)
+        if not (self._vision and pictures) or any(x.get("images") for x in messages if x["role"] != "user"):
+            return False
+        most = self._count(replace(example, prompt=[x | {"images": ()} for x in messages]))
+        return most + sum(map(self._vision.most_tokens, pictures)) < self._limit
 
     def _estimate(self, text: str, overhead: int, seams: int) -> tuple[int, int]:
         words = sum(map(self._words.__getitem__, text.split(" ")))

@@ -28,12 +28,13 @@ def pictures_in(messages: Sequence[Message]) -> list[Picture]:
 
 def in_parts(message: Message, even_text: bool) -> Message:
     content, pictured = message.get("content"), message.get("images")
+    message = {name: value for name, value in message.items() if name != "images"}
     if not isinstance(content, str) or not (pictured or even_text):
         return message
     parts: list[dict[str, str]] = []
     for text in content.split(IMAGE_MARK) if pictured else [content]:
         parts += [_IMAGE, {"type": "text", "text": text}] if text or not pictured else [_IMAGE]
-    return {name: value for name, value in message.items() if name != "images"} | {"content": parts[1:]}
+    return message | {"content": parts[1:]}
 
 
 def replaced(value: Any, old: str, new: str) -> Any:

@@ -1,29 +1,41 @@
 """One entry's way from a raw row to what the model is shown."""
 
 from collections.abc import Iterable
+from functools import partial
+from pathlib import Path
 from string import Formatter
 from typing import Any
 
 from coppice.config.data import DataEntry
+from coppice.data.attach import Gallery, listed, placed, with_own_pictures
 from coppice.data.cells import Skip, without_nulls
 from coppice.data.chat import Chat, read_text
 from coppice.data.files import BadRow, Row, Source
-from coppice.data.layouts import Example, choose_layout, tidied
+from coppice.data.layouts import Example, choose_layout, images_of, tidied
 from coppice.data.lengths import LengthCheck
 from coppice.errors import InputError
-from coppice.types import Message
+from coppice.types import IMAGE_MARK, Message
 
 TOO_LONG = "too long"
+_OTHER_MEDIA = ("audio", "audios", "video", "videos")
 
 
 class Reader:
     """Applies an entry's layout, prompt file and system prompt. Rows need fewer than `limit` tokens."""
 
     def __init__(
-        self, entry: DataEntry, chat: Chat, limit: int, pairs: bool = False, tools: Any = None
+        self,
+        entry: DataEntry,
+        chat: Chat,
+        limit: int,
+        pairs: bool = False,
+        tools: Any = None,
+        blind: str | None = None,
     ) -> None:
-        """`tools` are the environment's, which take the place of any that a row lists."""
-        self._tools = tools
+        """`tools` are the environment's, and replace a row's. `blind` says why pictures cannot be used."""
+        self._tools, self.met_pictures = tools, False
+        self._gallery = Gallery() if chat.vision else None
+        self._blind = blind if chat.vision else f"{chat.blind}. Use a vision-language model"
         layout = choose_layout(entry, pairs)
         if layout is None:
             holds, needs = ("chats", "preference pairs") if pairs else ("preference pairs", "chats")
@@ -43,13 +55,19 @@ class Reader:
         self.before, self.after = _around_question(entry)
         path = entry.system_prompt_file
         self.system = read_text(path, f"{entry.key}.system_prompt_file") if path else None
-        self._lengths = LengthCheck(chat, self._count, limit)
+        self._lengths = LengthCheck(chat, self.count, limit)
+        if chat.vision and IMAGE_MARK in self.before + self.after + (self.system or ""):
+            message = f"its prompt files have {IMAGE_MARK}. Remove that: images go before the question."
+            raise InputError.at(entry.key, message)
+        if self._blind and entry.spec.pictured:
+            message = f"{entry.dataset_name} holds images, but {self._blind}, or another dataset."
+            raise InputError.at(f"{entry.key}.dataset_name", message)
 
-    def read(self, row: Row | BadRow, source: Source) -> Example:
+    def read(self, row: Row | BadRow, source: Source, index: int) -> Example:
         if isinstance(row, BadRow):
             raise row
         try:
-            example = self._layout(tidied(row), self.entry)
+            example = self._layout(row := tidied(row), self.entry)
         except BadRow as error:
             if self.entry.spec.hub_id and str(error).startswith("no column"):
                 remedy = (
@@ -59,14 +77,38 @@ class Reader:
             raise
         if example.answer is None and self._needs_answer:
             raise Skip("no answer")
-        if row.get("image") or row.get("images"):
-            raise BadRow(
-                "has an image, and images are not available. Remove the column to use the text alone."
-            )
         if source.pads_with_nulls and type(example.prompt) is not str:
             example.prompt, example.tools = without_nulls(example.prompt), without_nulls(example.tools)
             example.replies = tuple(map(without_nulls, example.replies))
+        images = images_of(row, self.entry) if example.images is None else example.images
+        if images or self._chat.vision or type(example.prompt) is not str or example.replies:
+            self._attach(example, row, images, source.locate(index)[0].base)
         return example
+
+    def _attach(self, example: Example, row: Row, images: list[Any], base: Path | str) -> None:
+        """Put the row's pictures in its messages."""
+        if any(message.get("images") for reply in example.replies for message in reply):
+            raise BadRow("a reply has an image, which no model can write. Move it to the prompt.")
+        messages, vision = example.messages, self._chat.vision
+        pictured = images or any(message.get("images") for message in messages)
+        if pictured and self._blind:
+            raise BadRow(f"has an image, but {self._blind}, or remove the images.")
+        if not (vision and self._gallery) or self._blind:
+            return
+        asked = "".join(
+            message.get("content") or "" for message in messages if message["role"] != "assistant"
+        )
+        if vision.placeholder in asked.replace(IMAGE_MARK, ""):
+            raise BadRow(
+                f"its text has the model's own {vision.placeholder}. Write {IMAGE_MARK} in its place."
+            )
+        if any(listed(row.get(name)) for name in _OTHER_MEDIA if name in row):
+            raise BadRow("has audio or video, which is not available. Remove that column.")
+        if pictured or IMAGE_MARK in asked:
+            self.met_pictures = True
+            folder = self.entry.image_dir
+            read = partial(self._gallery.read, base=Path(folder).expanduser() if folder else base)
+            example.prompt = [with_own_pictures(message, read) for message in placed(messages, images)]
 
     def check(self, example: Example) -> Iterable[str]:
         """Raises `Skip` or `BadRow` for a row that cannot be used. Returns remarks on one that can."""
@@ -78,7 +120,10 @@ class Reader:
         messages = [dict(message) for message in example.messages]
         for message in messages:
             if message["role"] == "user":
-                message["content"] = self.before + message["content"] + self.after
+                marks, text = "", message["content"]
+                while message.get("images") and text.startswith(IMAGE_MARK):  # these stay first
+                    marks, text = marks + IMAGE_MARK, text.removeprefix(IMAGE_MARK)
+                message["content"] = marks + self.before + text + self.after
                 break
         if self.system and messages[0]["role"] == "system":
             messages[0]["content"] = f"{self.system}\n\n{messages[0]['content']}"
@@ -92,7 +137,7 @@ class Reader:
     def tools(self, example: Example) -> Any:
         return self._tools or example.tools
 
-    def _count(self, example: Example) -> int:
+    def count(self, example: Example) -> int:
         return len(self.tokens(example))
 
 

@@ -3,19 +3,22 @@
 import hashlib
 from abc import abstractmethod
 from array import array
-from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections import defaultdict, deque
+from collections.abc import Iterator, Mapping, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import compress
 from typing import Any, TypeVar
 
 import numpy as np
+import xxhash
 
 from coppice.config.data import Role
 from coppice.data.cells import Skip
 from coppice.data.files import BadRow, Row, Source
 from coppice.data.layouts import Example
+from coppice.data.parts import pictures_in
 from coppice.data.reader import TOO_LONG, Reader
 from coppice.data.transcripts import TranscriptReader
 from coppice.errors import InputError, Problem, RunError
@@ -25,6 +28,9 @@ Item = TypeVar("Item", Prompt, Transcript)
 
 _KINDS_SHOWN = 8
 _PLACE_KEYS = {"key", "role", "name", "data_path", "prompt_file", "system_prompt_file", "weight"}
+_PLACE_KEYS |= {"image_dir", "download_dir"}
+_READERS = 16  # threads that fetch and check pictures
+_Read = tuple[int, Row | BadRow, Future[Example] | None]
 
 
 @dataclass(frozen=True)
@@ -38,6 +44,8 @@ class Scan:
     unanswered: np.ndarray
     dropped: dict[str, np.ndarray]
     remarks: dict[str, np.ndarray]  # on rows that were kept
+    pictured: np.ndarray
+    pictures: np.ndarray  # for each of those rows, a hash that is the same in every run
 
 
 def scan(source: Source, reader: Reader, wanted: np.ndarray, columns: Mapping[str, str]) -> Scan:
@@ -49,12 +57,13 @@ def scan(source: Source, reader: Reader, wanted: np.ndarray, columns: Mapping[st
     dropped: dict[str, array[int]] = defaultdict(lambda: array("q"))
     remarks: dict[str, array[int]] = defaultdict(lambda: array("q"))
     bad: dict[str, array[int]] = defaultdict(lambda: array("q"))
-    for index, row in compress(enumerate(source), wanted.tobytes()):
+    pictured, pictures = array("q"), array("Q")
+    for index, row, ahead in _reads(source, reader, wanted):
         if columns and not isinstance(row, BadRow):
             present = {str(name).strip().lower() for name in row}
             columns = {option: name for option, name in columns.items() if name.lower() not in present}
         try:
-            example = reader.read(row, source)
+            example = ahead.result() if ahead else reader.read(row, source, index)
             for remark in reader.check(example):
                 remarks[remark].append(index)
         except Skip as reason:
@@ -72,6 +81,9 @@ def scan(source: Source, reader: Reader, wanted: np.ndarray, columns: Mapping[st
             questions.append(_question_hash(example))
             if example.answer is None:
                 unanswered.append(index)
+            if reader.met_pictures and (digests := _digests(example)):
+                pictured.append(index)
+                pictures.append(xxhash.xxh3_64_intdigest(digests.encode()))
     if bad:
         lines = [f"{source.where(rows)}: {message}" for message, rows in list(bad.items())[:_KINDS_SHOWN]]
         if others := sorted(row for rows in list(bad.values())[_KINDS_SHOWN:] for row in rows):
@@ -83,14 +95,46 @@ def scan(source: Source, reader: Reader, wanted: np.ndarray, columns: Mapping[st
             Problem(f"{reader.entry.key}.{x}", message.format(source.label, columns[x])) for x in columns
         )
     drops, noted = ({why: np.asarray(rows) for why, rows in table.items()} for table in (dropped, remarks))
-    return Scan(source, reader, np.asarray(kept), np.asarray(questions), np.asarray(unanswered), drops, noted)
+    return Scan(
+        source,
+        reader,
+        np.asarray(kept),
+        np.asarray(questions),
+        np.asarray(unanswered),
+        drops,
+        noted,
+        np.asarray(pictured),
+        np.asarray(pictures),
+    )
+
+
+def _reads(source: Source, reader: Reader, wanted: np.ndarray) -> Iterator[_Read]:
+    """The wanted rows. From the first with a picture on, each is already being read."""
+    rows = compress(enumerate(source), wanted.tobytes())
+    for index, row in rows:
+        yield index, row, None
+        if reader.met_pictures or reader.entry.spec.pictured:
+            break
+    pool, window = ThreadPoolExecutor(_READERS), deque[_Read]()
+    try:
+        for index, row in rows:
+            window.append((index, row, pool.submit(reader.read, row, source, index)))
+            if len(window) > 2 * _READERS:
+                yield window.popleft()
+        yield from window
+    finally:
+        pool.shutdown(wait=False, cancel_futures=True)
+
+
+def _digests(example: Example) -> str:
+    return "".join(picture.digest for picture in pictures_in(example.messages))
 
 
 def _question_hash(example: Example) -> int:
     if type(example.prompt) is str:
         return hash(example.prompt.strip())
     turns = (turn.get("content") or "" for turn in example.messages if turn["role"] != "system")
-    return hash("\0".join(turns).strip())
+    return hash("\0".join(turns).strip() + _digests(example))
 
 
 class RowSet(Sequence[Item]):
@@ -103,6 +147,7 @@ class RowSet(Sequence[Item]):
         self._source, self._reader = found.source, found.reader
         self._rows, self.question_hashes = found.kept[mine[found.kept]], found.questions[mine[found.kept]]
         self._unanswered = found.unanswered[mine[found.unanswered]]
+        self._pictured, self._pictures = (x[mine[found.pictured]] for x in (found.pictured, found.pictures))
         self._dropped, self._remarks = (
             {reason: own for reason, rows in table.items() if len(own := rows[mine[rows]])}
             for table in (found.dropped, found.remarks)
@@ -118,7 +163,7 @@ class RowSet(Sequence[Item]):
         row = int(self._rows[position])
         try:
             columns = self._source[row]
-            example = self._reader.read(columns, self._source)
+            example = self._reader.read(columns, self._source, row)
         except (BadRow, Skip, OSError):
             example = None
         if (
@@ -170,13 +215,34 @@ class RowSet(Sequence[Item]):
         return self._source.where(self._unanswered.tolist())
 
     @property
+    def column_names(self) -> list[str]:
+        """Those of the first row."""
+        row = self._source[int(self._rows[0])]
+        return [] if isinstance(row, BadRow) else list(map(str, row))
+
+    @property
+    def pictured(self) -> str:
+        """Where the rows with pictures are, for a message. Empty if there are none."""
+        return self._source.where(self._pictured.tolist())
+
+    @property
     def drop_notes(self) -> list[str]:
         limit = f" ({self._reader.limit:,} tokens or more)"
         return [
             f"Dropped {rows_text(len(rows))}, {reason}{limit * (reason == TOO_LONG)}: "
-            f"{self._source.where(rows.tolist())}."
+            f"{self._source.where(rows.tolist())}.{self._expanded(rows) if reason == TOO_LONG else ''}"
             for reason, rows in self._dropped.items()
         ]
+
+    def _expanded(self, rows: np.ndarray) -> str:
+        """How long the first of these rows that has pictures is, which its text does not show."""
+        for row in rows[:_KINDS_SHOWN].tolist() if self._reader.met_pictures else ():
+            if _digests(example := self._reader.read(self._source[row], self._source, row)):
+                return (
+                    f" With its images, {self._source.where([row])} has {self._reader.count(example):,} "
+                    "tokens. policy.tokenizer.processor_kwargs can make images take fewer."
+                )
+        return ""
 
     @property
     def remarks(self) -> list[str]:
@@ -191,7 +257,8 @@ class RowSet(Sequence[Item]):
         reader = self._reader
         options = sorted(self.entry.model_dump(exclude=_PLACE_KEYS, exclude_none=True).items())
         settings = repr((options, reader.before, reader.after, reader.system)).encode()
-        return hashlib.sha256(self._source.digest() + self._rows.tobytes() + settings).hexdigest()[:16]
+        content = self._source.digest() + self._pictures.tobytes()
+        return hashlib.sha256(content + self._rows.tobytes() + settings).hexdigest()[:16]
 
 
 def rows_text(count: int, kind: str = "row") -> str:

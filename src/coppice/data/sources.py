@@ -18,9 +18,12 @@ from pathlib import Path
 from typing import Any
 from urllib.request import urlopen
 
+import xxhash
+
 from coppice.config.data import DATA_FILE, DataEntry
 from coppice.config.imports import import_object
 from coppice.data.files import BadRow, BadSource, Row, Source, open_file
+from coppice.data.visual import mmpr_table
 
 _NETWORK_SECONDS = 60  # the longest silence from a server
 _FORMATS = ".jsonl, .json, .csv, .tsv, .txt, .parquet or .arrow"
@@ -34,8 +37,11 @@ class Objects(Source):
             raise BadSource(
                 f"{label} should be a list of dicts or one datasets.Dataset, not {type(rows).__name__}."
             )
+        if hasattr(rows, "with_format") and hasattr(rows, "features"):
+            rows = rows.with_format(None)  # a copy, whose features can be changed
+            self._batch = 16 if _stop_decoding(rows.info.features) else 1024
         if hasattr(rows, "with_format") and hasattr(rows, "features") and hasattr(rows, "__len__"):
-            self._rows = rows.with_format(None)
+            self._rows = rows
             self.pads_with_nulls = "Json(" not in repr(rows.features)
         else:
             self._rows = list(rows)
@@ -46,7 +52,7 @@ class Objects(Source):
         if isinstance(self._rows, list):
             yield from self._rows
             return
-        for columns in self._rows.iter(1024):  # many times faster than row by row
+        for columns in self._rows.iter(self._batch):  # many times faster than row by row
             yield from (
                 dict(zip(columns, cells, strict=True)) for cells in zip(*columns.values(), strict=True)
             )
@@ -64,6 +70,16 @@ class Objects(Source):
         return digest.digest()
 
 
+def _stop_decoding(feature: Any) -> bool:
+    """Make `datasets` give each image as its file. Returns whether there is any."""
+    if isinstance(feature, dict):
+        return any(list(map(_stop_decoding, feature.values())))
+    if type(feature).__name__ == "Image":
+        feature.decode = False
+        return True
+    return hasattr(feature, "feature") and _stop_decoding(feature.feature)
+
+
 def _as_row(row: Any) -> Row | BadRow:
     return row if isinstance(row, dict | Mapping) else BadRow('not a dict. Write each row as {"input": ...}.')
 
@@ -72,6 +88,8 @@ def _stable_text(value: Any) -> Any:
     """Something to hash for a value that JSON lacks, and that is the same in every process."""
     if isinstance(value, Mapping):
         return dict(value)
+    if isinstance(value, bytes):
+        return xxhash.xxh3_128_hexdigest(value)
     if isinstance(value, set | frozenset):
         return sorted(map(repr, value))
     return re.sub(r" at 0x\w+", "", repr(value))
@@ -109,6 +127,12 @@ def open_source(entry: DataEntry) -> Source:
         if split not in ("train", "validation"):
             raise BadSource(f"arithmetic has no split {split}. Set split to train or validation.")
         return Objects(import_module("coppice.data.arithmetic").rows(split), entry.dataset_name)
+    if not entry.data_path and entry.spec.layout == "mmpr":
+        where = str(mmpr_table(entry))
+    if not entry.data_path and entry.spec.hub_splits:
+        if split not in entry.spec.hub_splits:
+            raise _no_split(entry.dataset_name, split, entry.spec.hub_splits)
+        where, split = entry.spec.hub_splits[split], "train"
     if not where:
         raise BadSource("names no rows. Set data_path to a file, a folder or a hub id, or set dataset_name.")
     if where.startswith(("http://", "https://")):
@@ -161,7 +185,7 @@ def _download(url: str, file_format: str | None) -> Source:
         cause = getattr(error, "reason", type(error).__name__)
         raise BadSource(f"cannot fetch {label} ({cause}). {remedy}") from None
     source = open_file(Path(copy.name), kind)
-    source.label = label
+    source.label, source.base = label, url
     weakref.finalize(source, copy.close)
     return source
 
@@ -179,7 +203,7 @@ def _saved(folder: Path, entry: DataEntry) -> Source:
     """A `save_to_disk` folder. One with several splits keeps each in a folder of its own."""
     import datasets
 
-    split = entry.split or "train"
+    split, base = entry.split or "train", folder.absolute()
     if not (folder / "state.json").is_file():
         if not (folder / split / "state.json").is_file():
             raise _no_split(folder, split, sorted(state.parent.name for state in folder.glob("*/state.json")))
@@ -193,9 +217,11 @@ def _saved(folder: Path, entry: DataEntry) -> Source:
     if entry.subset and not entry.spec.hub_id:
         raise BadSource(f"{folder} is a saved dataset, which has no subsets. Remove subset.")
     try:
-        return Objects(datasets.load_from_disk(str(folder)), str(folder))
+        source = Objects(datasets.load_from_disk(str(folder)), str(folder))
     except Exception as error:
         raise BadSource(f"cannot load {folder}: {error}. Save it again.") from error
+    source.base = base
+    return source
 
 
 def _repository(where: str, subset: str | None, split: str, file: str | None) -> Source:

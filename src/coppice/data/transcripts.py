@@ -17,7 +17,8 @@ class TranscriptReader(Reader):
     """A row has one side, a conversation, or the two sides of a pair."""
 
     def __init__(self, entry: DataEntry, chat: Chat, limit: int, config: Config) -> None:
-        super().__init__(entry, chat, limit, config.on_pairs)
+        blind = "a reward model is trained on text alone. Use dpo" if config.rm else None
+        super().__init__(entry, chat, limit, config.on_pairs, blind=blind)
         self._needs_answer = False  # a tool call is an answer too
         self._pairs, self._scored = config.on_pairs, bool(config.rm)
         self._only_final = config.sft.only_unmask_final if config.sft else True
@@ -98,8 +99,8 @@ class TranscriptReader(Reader):
             return [Targets(tokens, [len(tokens)])]
         return self._turns.sequences(messages, side.tools, trained_turns(messages, self._only_final))
 
-    def _count(self, example: Example) -> int:
-        return max(len(sequence.tokens) for sequence in self._sequences(example))
+    def count(self, example: Example) -> int:
+        return max(len(sequence.tokens) for sequence in self.sequences(example))
 
 
 def _blank(reply: Message) -> bool:
@@ -109,7 +110,7 @@ def _blank(reply: Message) -> bool:
 def _unusual(side: Example) -> bool:
     """Whether a template may do more than put each message's text in its place."""
     return bool(side.tools) or any(
-        x.keys() != {"role", "content"} or "</think>" in x["content"] for x in side.messages
+        x.keys() - {"images"} != {"role", "content"} or "</think>" in x["content"] for x in side.messages
     )
 
 

@@ -3,6 +3,7 @@
 import inspect
 import json
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from difflib import get_close_matches
 from typing import Any, Self
 
@@ -18,6 +19,7 @@ from coppice.types import ImageToken, Picture
 
 _KEY = "policy.tokenizer.processor_kwargs"
 _PER_TOKEN = ("input_ids", "attention_mask", "token_type_ids", "mm_token_type_ids")
+_AROUND_A_PICTURE = 32  # the most tokens that a template writes there
 # These change no shape, and are most of the work.
 _SHAPE_ONLY = {"do_rescale": False, "do_normalize": False, "resample": Image.Resampling.NEAREST}
 # A processor checks its video processor against this class, and finds it by name only where torchvision is.
@@ -41,6 +43,7 @@ class Vision:
         self._token = processor.tokenizer.convert_ids_to_tokens(self.token_id)
         self._by_size: dict[tuple[int, int], str] = {}
         self._texts: dict[str, str] = {}  # many sizes share one
+        self._most: dict[Any, int] = {}  # by size, and by number of features
 
     @classmethod
     def load(cls, name: str, tokenizer: Any, settings: Mapping[str, Any]) -> Self:
@@ -65,6 +68,19 @@ class Vision:
 
     def text(self, picture: Picture) -> str:
         return self._text_for(size_of(picture))
+
+    def most_tokens(self, picture: Picture) -> int:
+        """A bound on what a picture adds to a prompt. One expansion serves all sizes with its features."""
+        size = size_of(picture)
+        if size not in self._most:
+            kind: Any = size
+            with suppress(Exception):  # not every processor can tell, and its own error comes below
+                kind = self.processor._get_num_multimodal_tokens([size[::-1]]).num_image_tokens[0]
+            if kind not in self._most:
+                length = len(self.expansion(picture))
+                self._most[kind] = length + length // 32 + _AROUND_A_PICTURE
+            self._most[size] = self._most[kind]
+        return self._most[size]
 
     def encode(self, texts: Sequence[str], pictures: Sequence[Picture]) -> list[int]:
         """A picture goes between each two texts. An image token in those stays an ordinary one."""

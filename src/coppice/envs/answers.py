@@ -2,7 +2,7 @@
 
 import re
 
-from coppice.types import Message
+from coppice.types import IMAGE_MARK, Message
 
 _FINAL_LINE = re.compile(r"(?:.*####|A:|Answer:)\s*(\S.*)")
 _THOUGHT = re.compile(r"\A(?:(?!<think>).)*?</think>|<think>.*?(?:</think>|\Z)", re.DOTALL)
@@ -27,12 +27,18 @@ def sole_tag(text: str, tag: str) -> str | None:
     return found[1].strip() if found and text.count(f"{tag}>") == 2 else None
 
 
+def between_tags(text: str, tag: str) -> str | None:
+    """From the first opening tag to the last closing one."""
+    inside, closed, _ = text.partition(f"<{tag}>")[2].rpartition(f"</{tag}>")
+    return inside.strip() if closed else None
+
+
 def without_echo(response: str, messages: list[Message]) -> str:
     """The reply less any copy of the prompt, whose last number is sometimes the right answer by chance."""
     for message in messages:
         if message["role"] == "assistant" or not isinstance(message["content"], str):
             continue
-        prompt, reply = message["content"].strip(), response.strip()
+        prompt, reply = message["content"].replace(IMAGE_MARK, "").strip(), response.strip()
         if reply in prompt and (reply.endswith("?") or len(reply.split()) >= _SHORTEST_EXCERPT):
             return ""
         if len(prompt.split()) >= _SHORTEST_PROMPT:

@@ -1,15 +1,17 @@
 """Finds an environment's reward functions and checks that they can be called."""
 
 import inspect
+import json
 import math
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from numbers import Real
 from typing import Any
 
 from coppice.config.code import code_hash
 from coppice.config.env import FROM_PYTHON, EnvConfig
 from coppice.config.imports import import_object
+from coppice.config.named_rewards import NamedReward
 from coppice.errors import InputError, Problem
 
 _ARGUMENTS = ("response", "messages", "answer", "row")
@@ -31,6 +33,7 @@ class Reward:
     asks: tuple[str, ...]
     needs_answer: bool
     source: str  # the built-in grader's name, or a hash of the function's own code
+    settings: Mapping[str, Any] = field(default_factory=dict)  # passed along with what it asks for
 
 
 def is_async(function: object) -> bool:
@@ -42,6 +45,8 @@ def load_rewards(key: str, block: EnvConfig, passed: Any) -> list[Reward]:
     entries: Any = [part.model_dump() for part in block.reward] if block.reward else "math"
     if passed is not None:
         entries = passed
+    elif named := block.reward_functions:
+        entries = [x.model_copy(update={"weight": x.weight / sum(y.weight for y in named)}) for x in named]
     elif (block.reward_model or block.env_class) and not block.reward:
         return []
     if not isinstance(entries, list | tuple) or _is_weighted_pair(entries):
@@ -83,6 +88,11 @@ def _unpack(key: str, entry: Any) -> tuple[Any, float, str | None]:
 
 
 def _load(key: str, entry: Any, block: EnvConfig) -> Reward:
+    if isinstance(entry, NamedReward):
+        graded, settings = entry.name != "format", entry.settings
+        spec = f"coppice.envs.{'symbolic' if entry.name in ('math_expr', 'geo3k') else 'named'}:{entry.name}"
+        asks: tuple[str, ...] = ("response", "answer") if graded else ("response",)
+        return Reward(entry.name, entry.weight, spec, asks, graded, json.dumps(settings), settings)
     given, weight, name = _unpack(key, entry)
     if given == FROM_PYTHON:
         message = "was passed from Python. Pass it to coppice.run again, or set this to file.py:function."

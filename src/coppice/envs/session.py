@@ -101,7 +101,8 @@ class Session:
         if not all(isinstance(stop, str) and stop for stop in stops):
             return Fault("gave a stop string that is empty or not text")
         if opening and observation and isinstance(step.observation, str):
-            observation = self._prompt.messages[:-1] + observation
+            *earlier, question = self._prompt.messages  # its text is replaced, and its pictures stay
+            observation = [*earlier, observation[0] | {x: question[x] for x in question.keys() & {"images"}}]
         named: Mapping[Any, Any] = step.reward if isinstance(step.reward, Mapping) else {None: step.reward}
         for name, value in named.items():
             score = outcome_of(value)
@@ -176,7 +177,7 @@ async def _call(reward: Reward, caller: Caller, offered: Mapping[str, Any]) -> O
     if reward.needs_answer and offered["answer"] is None:
         return Fault("needs a gold answer, and the row has none; set the dataset's output_key")
     arguments = {key: offered[key] for key in reward.asks if offered[key] is not None}
-    return await _guarded(partial(caller.call, reward, arguments))
+    return await _guarded(partial(caller.call, reward, arguments | dict(reward.settings)))
 
 
 async def _guarded(start: Callable[[], Awaitable[Any]]) -> Any:

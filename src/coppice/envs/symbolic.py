@@ -5,12 +5,13 @@ import re
 from dataclasses import dataclass
 from decimal import Decimal
 from functools import lru_cache
+from itertools import accumulate
 from typing import Any
 
 import math_verify
 from latex2sympy2_extended.antlr_parser import PSParser
 
-from coppice.envs.answers import final_answer, without_echo
+from coppice.envs.answers import between_tags, final_answer, without_echo
 from coppice.envs.outcome import Fault, Outcome, Score
 from coppice.types import Message
 
@@ -79,6 +80,23 @@ def grade(response: str, answer: str, messages: list[Message]) -> Outcome:
     if options := _hedge(reply, gold):
         return Score(0.0, options)
     return Score(1.0, extracted)
+
+
+def math_expr(response: str, answer: str, tag: str) -> Outcome:
+    given = between_tags(response, tag) or ""
+    return grade("" if f"{tag}>" in given else given, answer, [])  # several pairs of tags are a hedge
+
+
+def geo3k(response: str, answer: str, format_score: float) -> Outcome:
+    """Mostly for a right answer in the last box, and partly for a box after the thinking."""
+    _, found, rest = response.rpartition("\\boxed{")
+    depths = accumulate((char == "{") - (char == "}") for char in rest)
+    end = next((at for at, depth in enumerate(depths) if depth < 0), 0)
+    outcome = grade(_boxed(rest[:end]) if found else "", answer, [])
+    if isinstance(outcome, Fault):
+        return outcome
+    formatted = "}" in response.partition("</think>")[2].partition("\\boxed{")[2]
+    return Score((1 - format_score) * outcome.value + format_score * formatted, outcome.extracted)
 
 
 @lru_cache(maxsize=256)

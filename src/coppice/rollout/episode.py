@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from coppice.data import Chat
+from coppice.data.attach import with_own_pictures
 from coppice.data.files import BadRow
 from coppice.envs import Session
 from coppice.generate import Request
@@ -32,7 +33,7 @@ def play(
     past, failure, no_room = None, None, False
     try:
         if session.interactive and (turn := (yield session.reset())).observation:
-            messages = list(turn.observation)
+            messages = list(map(with_own_pictures, turn.observation))
             tokens = chat.prompt_tokens(messages, prompt.tools)
         while not session.failed and not (no_room := len(tokens) >= limits.total_tokens):
             last = not session.interactive or len(samples) + 1 == limits.turns
@@ -52,8 +53,9 @@ def play(
             messages[-1] = turn.reply or messages[-1]
             if last or not turn.observation:
                 break
-            tokens = tokens + chat.continuation(messages, turn.observation, prompt.tools, stopped)
-            messages += turn.observation if len(tokens) < limits.total_tokens else ()
+            observation = list(map(with_own_pictures, turn.observation))
+            tokens = tokens + chat.continuation(messages, observation, prompt.tools, stopped)
+            messages += observation if len(tokens) < limits.total_tokens else ()
     except (BadRow, UnicodeError) as error:
         failure = (
             f"its observation cannot be shown: {error if isinstance(error, BadRow) else 'it is not Unicode'}"

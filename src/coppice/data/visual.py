@@ -1,0 +1,89 @@
+"""The layouts of the built-in datasets of pictures, and the files that two of them download."""
+
+import os
+import re
+import tempfile
+import zipfile
+from pathlib import Path
+from typing import Any
+
+import xxhash
+
+from coppice.config.data import DataEntry
+from coppice.data.attach import keep, listed
+from coppice.data.cells import Skip, as_text, column, decoded, filled
+from coppice.data.files import BadRow, BadSource, Row
+from coppice.data.images import fetched, opened, picture_of
+from coppice.types import IMAGE_MARK
+
+Asked = tuple[str, str | None, list[Any]]  # a question with its mark, the answer, and its images
+
+COCO = "http://images.cocodataset.org"
+_REFCOCO_SIDE, _BOX_SCALE = 256, 1000
+
+
+def clevr(row: Row, entry: DataEntry) -> Asked:
+    solution = as_text(column(row, "solution")) or ""
+    tagged = re.search("<answer>(.*?)</answer>", solution, re.DOTALL)
+    return _asked(column(row, "problem"), (tagged[1] if tagged else solution).strip(), column(row, "image"))
+
+
+def geometry(row: Row, entry: DataEntry) -> Asked:
+    return _asked(column(row, "problem"), column(row, "answer"), column(row, "images"))
+
+
+def mmpr(row: Row, entry: DataEntry) -> Asked:
+    question = column(column(row, "extra_info"), "question")
+    return _asked(question, column(column(row, "reward_model"), "ground_truth"), column(row, "images"))
+
+
+def refcoco(row: Row, entry: DataEntry) -> Asked:
+    """The caption is drawn from the row, so it is the same in every run. Validation has the longest."""
+    image = opened(picture_of(_coco_file(column(row, "image_path"), entry)))
+    captions, box = decoded(column(row, "captions")), decoded(column(row, "bbox"))
+    if not captions:
+        raise Skip("empty prompt")
+    drawn = captions[xxhash.xxh3_64_intdigest(repr((captions, box)).encode(), entry.seed) % len(captions)]
+    caption = max(captions, key=len) if "val" in column(row, "split", None, entry.split) else drawn
+    corners = [round(x / side * _BOX_SCALE) for x, side in zip(box, image.size * 2, strict=True)]
+    question = f"Give the bounding box of the region that this phrase describes: {caption}"
+    return _asked(question, corners, image.resize((_REFCOCO_SIDE, _REFCOCO_SIDE)))
+
+
+def _asked(question: Any, answer: Any, cell: Any) -> Asked:
+    if len(images := listed(cell)) > 1:
+        raise Skip("several images")
+    text = filled((as_text(question) or "").replace(IMAGE_MARK, "").strip())
+    return IMAGE_MARK + text, as_text(answer), images
+
+
+def _coco_file(name: str, entry: DataEntry) -> Path:
+    """Only the pictures in use are fetched, which are a quarter of COCO's archive."""
+    if not (found := re.search(r"(train|val)2014/\w+\.jpg$", name)):
+        raise BadRow("image_path does not end in train2014/NAME.jpg, as COCO's files do. Correct it.")
+    path = Path(os.path.expanduser(entry.download_dir or ""), found[0])
+    if not path.is_file():
+        keep(picture_of(fetched(f"{COCO}/{found[0]}")).data, path)
+    return path
+
+
+def mmpr_table(entry: DataEntry) -> Path:
+    """Its rows, beside the pictures that they name. A folder that NeMo RL has filled is used as it is."""
+    from huggingface_hub import hf_hub_download
+
+    folder = Path(os.path.expanduser(entry.download_dir or ""))
+    table, images, repository = folder / "mmpr_tiny.parquet", folder / "MMPR-Tiny/images", entry.spec.hub_id
+    try:
+        if not table.is_file():
+            hf_hub_download(str(repository), table.name, repo_type="dataset", local_dir=folder)
+        if not images.is_dir():
+            archive = hf_hub_download(str(repository), "images.zip", repo_type="dataset")
+            images.parent.mkdir(parents=True, exist_ok=True)
+            with zipfile.ZipFile(archive) as packed, tempfile.TemporaryDirectory(dir=folder) as unpacked:
+                packed.extractall(unpacked)
+                Path(unpacked, "images").rename(images)
+    except Exception as error:
+        reason = str(error).strip().partition("\n")[0]
+        remedy = "Check download_dir, or set data_path to a local copy."
+        raise BadSource(f"cannot fetch {repository} ({type(error).__name__}: {reason}). {remedy}") from error
+    return table

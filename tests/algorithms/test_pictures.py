@@ -1,0 +1,96 @@
+"""Whole runs on rows with pictures."""
+
+from itertools import groupby
+from pathlib import Path
+
+import pytest
+
+import coppice
+from coppice.envs import Step
+from coppice.types import ImageToken
+from tests.runs import ROOT, lines, rollouts, write_recipe
+from tests.tiny_vision import noise
+
+ONE_STEP = {"max_num_steps": 1, "val_at_start": False, "val_at_end": False}
+
+
+def test_a5_rows_that_differ_only_in_their_picture_are_separate_groups(workdir, vision_folder):
+    rows = [{"input": "Is it?", "output": seed, "image": noise(seed)} for seed in (0, 1)]
+    recipe = write_recipe(vision_folder("llava"), grpo=ONE_STEP)
+    logged = rollouts(coppice.run(recipe, train=rows, reward=lambda answer: float(answer)))
+    assert sorted(line["reward"] for line in logged) == [0] * 4 + [1] * 4
+    assert len({line["group"] for line in logged}) == 2 and {line["advantage"] for line in logged} == {0}
+
+
+class Looker:
+    """Asks anew about the row's picture, and shows another after the second reply."""
+
+    def __init__(self):
+        self.turns = 0
+
+    def reset(self):
+        return "What is here?"
+
+    def step(self, response):
+        self.turns += 1
+        shown = (
+            [{"content": "And here?", "images": [noise(9, 30, 30)]}] if self.turns == 2 else "<|image_pad|>"
+        )
+        return Step(shown, len(response) / 9)
+
+
+def test_v3_each_picture_is_expanded_once_however_many_turns_follow(workdir, vision_folder, monkeypatch):
+    from coppice.rollout import collector
+
+    requests, episodes, play = [], [], collector.play
+
+    def watched(*arguments):
+        game, answer = play(*arguments), None
+        try:
+            while True:
+                request = game.send(answer)
+                requests.append(getattr(request, "prompt", None))
+                answer = yield request
+        except StopIteration as end:
+            episodes.append(end.value)
+            return end.value
+
+    monkeypatch.setattr(collector, "play", watched)
+    env = {"mine": {"reward": None, "env_class": f"{__file__}:Looker"}}
+    recipe = write_recipe(vision_folder("qwen2_5_vl"), grpo=ONE_STEP | {"max_rollout_turns": 3}, env=env)
+    result = coppice.run(recipe, train=[{"input": "?", "image": noise(seed)} for seed in (0, 1)])
+
+    def pictures(tokens):
+        return [(len(list(run)), x.count) for x, run in groupby(tokens) if isinstance(x, ImageToken)]
+
+    prompts = list(filter(None, requests))
+    assert len(prompts) == 24 and len(episodes) == 8
+    assert sorted(map(pictures, prompts)) == [[(4, 4)]] * 16 + [[(4, 4), (16, 16)]] * 8
+    assert all(any(each.targets.tokens[: len(x)] == x for each in episodes) for x in prompts)
+    assert lines(result.log_dir / "metrics.jsonl")[-1]["train/token_mult_prob_error"] < 1.001
+
+
+@pytest.mark.parametrize("name", ["vlm_grpo_3B", "sft_vlm_3B"])
+def test_nemo_rls_recipes_run_with_another_model_smaller_sizes_and_local_data(
+    workdir, shared, vision_folder, name
+):
+    import datasets
+
+    rows = [
+        {"image": noise(n), "problem": "How many?", "solution": f"<answer> {n} </answer>"} for n in range(4)
+    ]
+    datasets.Dataset.from_list(rows).to_parquet("clevr.parquet")
+    Path("examples").symlink_to(ROOT / "examples")
+    sizes = {
+        "vlm_grpo_3B": "grpo.num_prompts_per_step=2 grpo.num_generations_per_prompt=2 grpo.max_num_steps=2 "
+        "grpo.val_period=2 policy.generation.max_new_tokens=4",
+        "sft_vlm_3B": "sft.val_global_batch_size=4",
+    }
+    overrides = [
+        *(f"policy.model_name={vision_folder('qwen2_5_vl')}", "policy.train_global_batch_size=4"),
+        *("cluster.gpus_per_node=1", *sizes[name].split()),
+        *(f"data.{role}.data_path=clevr.parquet" for role in ("train", "validation")),
+    ]
+    result = coppice.run(shared / "recipes" / f"{name}.yaml", overrides=overrides)
+    logged = {key for line in lines(result.log_dir / "metrics.jsonl") for key in line}
+    assert {"train/loss", "validation/accuracy" if "grpo" in name else "validation/val_loss"} <= logged
