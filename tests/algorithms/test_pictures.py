@@ -92,5 +92,6 @@ def test_nemo_rls_recipes_run_with_another_model_smaller_sizes_and_local_data(
         *(f"data.{role}.data_path=clevr.parquet" for role in ("train", "validation")),
     ]
     result = coppice.run(shared / "recipes" / f"{name}.yaml", overrides=overrides)
+    assert "Question:" not in (result.log_dir / "config.yaml").read_text()  # from sft.yaml
     logged = {key for line in lines(result.log_dir / "metrics.jsonl") for key in line}
     assert {"train/loss", "validation/accuracy" if "grpo" in name else "validation/val_loss"} <= logged

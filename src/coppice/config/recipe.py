@@ -3,7 +3,7 @@
 import re
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -26,6 +26,7 @@ from coppice.config.validation import validate
 from coppice.errors import InputError, Problem, noting
 
 _ALGORITHMS = f"one of {', '.join(SECTIONS)}"
+_TEMPLATE = "policy.tokenizer.chat_template"
 _SWITCHES = ("policy.dtensor_cfg.enabled", "policy.megatron_cfg.enabled")
 
 
@@ -103,6 +104,10 @@ def _checked(
             problems.append(Problem(key, f"is for {' or '.join(readers)}, not {algorithm}. Remove it."))
         remove(tree, path_of(key))
     config, invalid = validate(tree)
+    if _keeps_own_template(config, own):
+        written = merged(written, {"policy": {"tokenizer": {"chat_template": "default"}}})
+        recipe = _checked(written, own, problems, training, algorithm)
+        return replace(recipe, ignored=sorted([*recipe.ignored, _TEMPLATE]))
     problems += unresolved + [problem for problem in invalid if problem.key not in derived]
     problems += refused(tree, unselected)
     broken = [problem.key for problem in unresolved + invalid]
@@ -128,6 +133,12 @@ def _checked(
 
     ignored = sorted({*ignored, *_without_effect(written, config, unselected)})
     return Recipe(algorithm, config, _as_recipe(config, tree, written), ignored)
+
+
+def _keeps_own_template(config: Config, own: set[KeyPath]) -> bool:
+    """NeMo RL's SFT recipes for pictures inherit a template for text, which their processor never gets."""
+    inherited = config.policy.tokenizer.chat_template != "default" and path_of(_TEMPLATE) not in own
+    return bool(config.sft) and inherited and any(entry.spec.pictured for entry in config.data.train_entries)
 
 
 def _compose(
