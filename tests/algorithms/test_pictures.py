@@ -95,3 +95,15 @@ def test_nemo_rls_recipes_run_with_another_model_smaller_sizes_and_local_data(
     assert "Question:" not in (result.log_dir / "config.yaml").read_text()  # from sft.yaml
     logged = {key for line in lines(result.log_dir / "metrics.jsonl") for key in line}
     assert {"train/loss", "validation/accuracy" if "grpo" in name else "validation/val_loss"} <= logged
+
+
+@pytest.mark.parametrize("teacher", ["qwen3_vl", "qwen2_5_vl"])
+def test_a_teacher_must_read_pictures_as_the_policy_does(workdir, vision_folder, teacher):
+    recipe = write_recipe(
+        vision_folder("qwen3_vl"),
+        "distillation",
+        teacher={"model_name": str(vision_folder(teacher))},
+        policy={"tokenizer": {"processor_kwargs": {"max_pixels": 512}}},
+    )
+    errors = coppice.check(recipe, train=[{"input": "?", "image": noise(0)}] * 2)["errors"]
+    assert [error["key"] for error in errors] == ["teacher.model_name"] * (teacher != "qwen3_vl")

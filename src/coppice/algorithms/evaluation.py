@@ -162,7 +162,7 @@ def _records(groups: Sequence[Group], setup: Setup, folder: Path) -> Iterator[di
     pairs = ((group.prompt, episode) for group in groups for episode in group.episodes)
     for index, (prompt, episode) in enumerate(pairs):
         yield {
-            "prompt": setup.chat.tokenizer.decode(prompt.tokens),
+            "prompt": setup.chat.shown(prompt.tokens),
             "response": episode.messages[-1]["content"],
             "reward": episode.feedback.reward,
             "message_log": with_paths(episode.messages, folder),

@@ -51,16 +51,13 @@ def _resume_notes(setup: Setup) -> list[str]:
 def _sample(row: Prompt | Transcript, chat: Chat) -> dict[str, Any]:
     """A prompt, or for each sequence its pieces of text and whether they are scored."""
     if isinstance(row, Prompt):
-        return {"prompt": chat.tokenizer.decode(row.tokens), "answer": row.answer}
+        return {"prompt": chat.shown(row.tokens), "answer": row.answer}
     sequences = []
     for each in row.sequences:
         scored = set(each.positions)
         runs = groupby(range(len(each.tokens)), scored.__contains__)
         sequences.append(
-            [
-                {"text": chat.tokenizer.decode([each.tokens[at] for at in run]), "trained": on}
-                for on, run in runs
-            ]
+            [{"text": chat.shown([each.tokens[at] for at in run]), "trained": on} for on, run in runs]
         )
     return {"sequences": sequences}
 

@@ -1,6 +1,7 @@
 """All of a run that can be checked before any weights are loaded."""
 
 from collections.abc import Iterator, Mapping
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
@@ -53,6 +54,7 @@ def prepare(recipe: Recipe, train: Any, validation: Any, rewards: Mapping[str, A
     if not problems:
         problems += () if config.supervised else _ungradable(config, data, environments)
         problems += _unscorable(models, data)
+        problems += _unseeing(models, data)
         problems += _lacks_validation(config, data, training)
         problems += _never_logged(config, data, environments) if training else ()
     if problems:
@@ -127,6 +129,22 @@ def _unscorable(models: Models, data: Data) -> Iterator[Problem]:
         if fault:
             yield Problem(
                 f"env.{rows.env_name}.tokenizer.chat_template", f"{fault}. Give one that can write them."
+            )
+
+
+def _unseeing(models: Models, data: Data) -> Iterator[Problem]:
+    """A critic or teacher is given what the policy's processor makes of a picture."""
+    policy, rows = models["policy"], next((rows for rows in data.train if rows.pictured), None)
+    for name in sorted({"value", "teacher"} & models.keys()) if rows else ():
+        settings, alike = models[name].settings, False
+        resolution = {"processor_kwargs": policy.settings.tokenizer.processor_kwargs}
+        with suppress(InputError):
+            own = Chat.load(settings.tokenizer.model_copy(update=resolution)).vision
+            alike = bool(own and policy.chat.vision and own.settings == policy.chat.vision.settings)
+        if rows and not (alike and models[name].config.model_type == policy.config.model_type):
+            message = f"does not read images as the policy does, and {rows.name} has some"
+            yield Problem(
+                f"{name}.model_name", f"{settings.model_name} {message}. Name one with its processor."
             )
 
 
