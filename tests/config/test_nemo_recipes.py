@@ -88,7 +88,7 @@ def test_the_defaults_are_the_numbers_of_the_base_recipe(shared):
     for read in (
         lambda config: config.loss_fn,
         lambda config: config.checkpointing,
-        lambda config: config.policy.generation,
+        lambda config: config.policy.generation.model_copy(update={"backend": "vllm"}),
         lambda config: config.policy.optimizer,
         lambda config: config.policy.megatron_cfg,
     ):

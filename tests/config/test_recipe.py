@@ -166,7 +166,7 @@ def test_the_overrides_that_refusals_print_make_the_recipe_load(write, problems,
 def test_only_keys_without_effect_are_listed_as_ignored():
     ignored = [
         "loss_fn.positive_example_nll_weight",
-        "policy.generation.vllm_cfg.gpu_memory_utilization",
+        "policy.generation.vllm_cfg.pipeline_parallel_size",
         "policy.megatron_cfg.optimizer.lr",
         "policy.optimizer.kwargs.foreach",
     ]

@@ -39,6 +39,9 @@ _FREE = {
         """activation_checkpointing context_parallel_size optimizer.optimizer_cpu_offload
         tensor_model_parallel_size""",
     ),
+    "policy.generation": "backend",
+    "policy.generation.vllm_cfg": """enable_prefix_caching enforce_eager gpu_memory_utilization
+        tensor_parallel_size""",
     "data": "num_workers",
 }
 # These count by what they name, in `identity`, so that a file may move.

@@ -52,12 +52,11 @@ BACKEND_ONLY = {
     "policy.generation": """dynamo_cfg port_range_high port_range_low refit_cfg refit_transport trtllm_kwargs
         use_async_rollouts vllm_kwargs""",
     "policy.generation.vllm_cfg": """async_engine cap_max_tokens_to_context distributed_executor_backend
-        enable_expert_parallel
-        enable_prefix_caching enable_vllm_metrics_logger enforce_eager env_vars expert_parallel_size
-        expose_http_server gpu_memory_utilization http_refit_api_key_env_var http_refit_server_port
+        enable_expert_parallel enable_vllm_metrics_logger env_vars expert_parallel_size
+        expose_http_server http_refit_api_key_env_var http_refit_server_port
         http_server_serving_chat_kwargs limit_mm_per_prompt load_format pipeline_parallel_size
         reasoning_parser_plugin reset_encoder_cache_after_weight_update skip_tokenizer_init use_deep_gemm
-        tensor_parallel_size use_tqdm vllm_metrics_logger_interval zmq_refit_server_port""",
+        use_tqdm vllm_metrics_logger_interval zmq_refit_server_port""",
     "policy.generation.sglang_cfg": """allow_auto_truncate disable_cuda_graph disable_piecewise_cuda_graph
         dp_size dtype ep_size max_running_requests mem_fraction_static model_path pp_size random_seed
         sglang_router_config sglang_server_config skip_server_warmup tp_size""",

@@ -72,6 +72,20 @@ def place(config: Config, training: bool = True) -> Placement:
     return placement
 
 
+def sampler_size(config: Config) -> int:
+    """How many devices share one copy of the policy to sample from."""
+    generation = config.policy.generation
+    return generation.vllm_cfg.tensor_parallel_size if generation.backend == "vllm" else 1
+
+
+def check_sampler_size(config: Config, placement: Placement) -> None:
+    """Apart from `place`, because the size counts only on a host where vLLM runs."""
+    key, size = "policy.generation.vllm_cfg.tensor_parallel_size", sampler_size(config)
+    if (devices := placement.count(placement.host_of(GENERATION))) % size:
+        message = f"vLLM takes devices {size} at a time, but generation has {devices}."
+        raise InputError.at(key, f"{message} Change cluster.gpus_per_node, or set {key}=1")
+
+
 def _scoring_nodes(asked: dict[str, Resources], nodes: int, size: int) -> list[list[str]]:
     for role, own in asked.items():
         for unit, there in (("num_nodes", nodes), ("gpus_per_node", size)):

@@ -21,6 +21,7 @@ _CONTEXT_PARALLEL = "Devices that share each pass's tokens."
 
 # Generation backend -> its block under `policy.generation`, and the key there that caps a sequence.
 BACKEND_BLOCKS = {
+    "coppice": ("vllm_cfg", "max_model_len"),
     "vllm": ("vllm_cfg", "max_model_len"),
     "dynamo": ("vllm_cfg", "max_model_len"),
     "sglang": ("sglang_cfg", "context_length"),
@@ -42,6 +43,17 @@ class TokenizerConfig(Section):
 
 class EngineConfig(Section):
     max_model_len: int = key(_LENGTH, "With this backend, the cap on prompt plus reply.", gt=1)
+
+
+class VllmConfig(EngineConfig):
+    tensor_parallel_size: int = key(1, f"Under vLLM: {_TENSOR_PARALLEL.lower()}", gt=0)
+    gpu_memory_utilization: float = key(
+        0.6, "Under vLLM: its largest share of a device. It never takes what training keeps.", gt=0, le=1
+    )
+    enforce_eager: bool = key(False, "Under vLLM: start sooner, with no compiling and no CUDA graphs.")
+    enable_prefix_caching: bool | None = key(
+        None, "Under vLLM: compute shared beginnings once. Null: if the model allows it."
+    )
 
 
 class SglangConfig(Section):
@@ -73,11 +85,13 @@ class GenerationConfig(Section):
     )
     ignore_eos: bool = key(False, "Do not stop at the model's own end token.")
     kv_cache_gb: float | None = key(None, "Memory for the sampler's cache; null to size it by itself.", gt=0)
-    backend: Literal["vllm", "sglang", "megatron", "trtllm", "dynamo"] = key(
-        "vllm", "Picks the block below that counts. Coppice's own engine samples, whatever the name."
+    backend: Literal["coppice", "vllm", "sglang", "megatron", "trtllm", "dynamo"] = key(
+        "coppice",
+        "Picks the block below that counts, which for `coppice` is `vllm_cfg`. "
+        "Coppice's own engine samples, unless this is `vllm` and [vLLM can](vllm.md).",
     )
     colocated: ColocationConfig = ColocationConfig()
-    vllm_cfg: EngineConfig = EngineConfig()
+    vllm_cfg: VllmConfig = VllmConfig()
     sglang_cfg: SglangConfig = SglangConfig()
     trtllm_cfg: EngineConfig = EngineConfig()
     mcore_generation_config: EngineConfig = EngineConfig()

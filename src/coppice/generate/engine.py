@@ -7,7 +7,7 @@ from contextlib import ExitStack, closing, contextmanager
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from itertools import groupby
-from typing import Protocol
+from typing import Any, Protocol
 
 import numpy as np
 import torch
@@ -58,6 +58,18 @@ class Later(Protocol):
 class Generating(Protocol):
     def generate(self, requests: Sequence[Request], later: Later | None = None) -> Samples:
         """Yield each reply as it ends."""
+
+
+def drive(sampling: Any, requests: Sequence[Request], later: Later | None) -> Samples:
+    """Step a `Sampling`, or another engine's like of it, until all is answered. Then close it."""
+    with closing(sampling):
+        sampling.add(enumerate(requests))
+        numbered = len(requests)
+        while sampling.busy or (later and later.pending):
+            if later and sampling.is_worth_adding(later.pending):
+                sampling.add(enumerate(requests := later.take(wait=not sampling.busy), numbered))
+                numbered += len(requests)
+            yield from sampling.step()
 
 
 @dataclass(frozen=True)
@@ -117,14 +129,7 @@ class Generator:
         self.memory_bytes = memory_bytes
 
     def generate(self, requests: Sequence[Request], later: Later | None = None) -> Samples:
-        with closing(Sampling(self)) as sampling:
-            sampling.add(enumerate(requests))
-            numbered = len(requests)
-            while sampling.busy or (later and later.pending):
-                if later and sampling.is_worth_adding(later.pending):
-                    sampling.add(enumerate(requests := later.take(wait=not sampling.busy), numbered))
-                    numbered += len(requests)
-                yield from sampling.step()
+        yield from drive(Sampling(self), requests, later)
 
     @cached_property
     def _slots(self) -> Slots | None:

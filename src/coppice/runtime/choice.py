@@ -2,8 +2,9 @@
 
 import os
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
 from importlib.util import find_spec
+from typing import Any
 
 from coppice.checkpoints.format import Checkpoint
 from coppice.config import Config
@@ -14,6 +15,7 @@ from coppice.report import Console
 from coppice.runtime.interface import Runtime, Sampler
 from coppice.runtime.local import LocalRuntime, LocalSampler
 from coppice.runtime.specs import Models
+from coppice.runtime.vllm import VllmSampler, beside, with_engine
 
 
 def uses_ray(config: Config, training: bool) -> bool:
@@ -28,27 +30,45 @@ def uses_ray(config: Config, training: bool) -> bool:
     return True
 
 
+def has_gpu(cluster: Any = None) -> bool:
+    return bool(cluster.seats[0].options["num_gpus"]) if cluster else pick_device().type == "cuda"
+
+
 @contextmanager
 def open_runtime(
     config: Config, models: Models, horizon: int, resumed: Checkpoint | None, console: Console
 ) -> Iterator[Runtime]:
     if not uses_ray(config, True):
-        yield LocalRuntime(config, models, horizon, resumed)
+        config = with_engine(config, models, True, has_gpu(), console)
+        runtime = LocalRuntime(config, models, horizon, resumed)
+        if config.policy.generation.backend != "vllm":
+            yield runtime
+            return
+        with closing(beside(runtime, models)) as runtime.generator:
+            yield runtime
         return
     from coppice.runtime.cluster import open_cluster
     from coppice.runtime.remote import RemoteRuntime
 
     with open_cluster(config, models, True, console) as cluster:
+        config = with_engine(config, models, True, has_gpu(cluster), console)
         yield RemoteRuntime(cluster, config, models, horizon, resumed)
 
 
 @contextmanager
 def open_sampler(config: Config, models: Models, console: Console) -> Iterator[Sampler]:
     if not uses_ray(config, False):
-        yield LocalSampler(config, models)
+        config = with_engine(config, models, False, has_gpu(), console)
+        if config.policy.generation.backend != "vllm":
+            yield LocalSampler(config, models)
+            return
+        sampler = VllmSampler(config, models)
+        with closing(sampler.generator):
+            yield sampler
         return
     from coppice.runtime.cluster import open_cluster
     from coppice.runtime.remote import RemoteSampler
 
     with open_cluster(config, models, False, console) as cluster:
+        config = with_engine(config, models, False, has_gpu(cluster), console)
         yield RemoteSampler(cluster, config, models)

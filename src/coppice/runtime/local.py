@@ -14,6 +14,7 @@ from coppice.config import Config, GenerationConfig
 from coppice.config.others import speaking_for
 from coppice.data import Chat
 from coppice.generate import Generator, Stopping
+from coppice.generate.vllm import VllmGenerator
 from coppice.models.distribution import Distribution
 from coppice.models.language_model import LanguageModel, StockModel, saved_as_scorer
 from coppice.models.loading import load_model, pick_device
@@ -49,8 +50,9 @@ class LocalSampler:
         self.scorers = {name: load_scorer(name, models, self.device, self.memory) for name in names}
 
     @cached_property
-    def generator(self) -> Generator:
-        ends = stopping(self.config.policy.generation, self._models["policy"].chat, self.model)
+    def generator(self) -> Generator | VllmGenerator:
+        stored = self.model.module.generation_config
+        ends = stopping(self.config.policy.generation, self._models["policy"].chat, stored)
         return Generator(self.model, self.distribution, ends, self.memory.cache_bytes)
 
     def _load(
@@ -118,7 +120,7 @@ class LocalRuntime(LocalSampler):
             gc.collect()  # its layers refer to themselves
 
     def publish(self, version: int) -> None:
-        """The generator reads the policy's own weights."""
+        """The generator reads the policy's own weights, each time that it starts."""
 
     def _learner(self, model: LanguageModel, distribution: Distribution) -> Learner:
         train, forward = self.memory.train_tokens, self.memory.forward_tokens
@@ -176,8 +178,9 @@ def load_scorer(name: str, models: Models, device: torch.device, memory: MemoryP
         return RewardModel(models[f"env.{name}"], device, memory.forward_tokens)
 
 
-def stopping(generation: GenerationConfig, chat: Chat, model: LanguageModel) -> Stopping:
-    listed = model.module.generation_config.eos_token_id
+def stopping(generation: GenerationConfig, chat: Chat, stored: Any) -> Stopping:
+    """`stored` is transformers' generation config of the model."""
+    listed = stored.eos_token_id
     ends = listed if isinstance(listed, list) else [listed] * (listed is not None)
     own = [] if generation.ignore_eos else chat.stop_token_ids + ends
     ids = own if generation.stop_token_ids is None else generation.stop_token_ids
@@ -190,8 +193,6 @@ def _notes(config: Config, model: LanguageModel) -> list[str]:
     if model.adapters:
         trained, total = model.adapters.get_nb_trainable_parameters()
         notes.append(f"LoRA trains {trained:,} of its {total:,} parameters.")
-    if "backend" in policy.generation.model_fields_set:
-        notes.append(f"Coppice's own engine samples, in place of {policy.generation.backend}.")
     if isinstance(model, StockModel):
         notes.append(
             f"This model runs on its stock forward, with the same results but slowly: {model.reason}."

@@ -14,7 +14,6 @@ from coppice.config.placement import TRAIN
 from coppice.errors import RunError
 from coppice.generate.engine import Later, Request, Samples
 from coppice.runtime.team import CALL_SECONDS, REPLACEMENTS, Died, Team
-from coppice.train.links import Address
 
 POLL_SECONDS, WATCH_SECONDS = 0.02, 1.0
 
@@ -29,9 +28,7 @@ class _Past:
 class Pool:
     """`learners` are those that send it weights, if it has devices of its own."""
 
-    def __init__(
-        self, samplers: Team, learners: tuple[Team, Address] | None = None, in_flight: bool = False
-    ) -> None:
+    def __init__(self, samplers: Team, learners: Team | None = None, in_flight: bool = False) -> None:
         self._team, self._learners, self._in_flight = samplers, learners, in_flight
         self._queue, self._turn = Lock(), Lock()
         self._linked: list[int] = []
@@ -45,14 +42,14 @@ class Pool:
             self._send(list(self._team.members))
 
     def generate(self, requests: Sequence[Request], later: Later | None = None) -> Samples:
-        team, work = self._team, _Work(len(self._team.members))
+        team, work = self._team, _Work(len(self._team.members), self._team.width)
         work.add(requests)
         with self._alone():
             if team.role == TRAIN:
                 team.all("wake")
             calls: dict[int, tuple[Any, float]] = {}
             lives = list(team.lives)
-            while work.open or (later and later.pending):
+            while work.open or calls or (later and later.pending):
                 for replaced in (x for x in team.members if lives[x] != team.lives[x]):
                     lives[replaced] = team.lives[replaced]
                     calls.pop(replaced, None)
@@ -62,7 +59,8 @@ class Pool:
                 calls |= {x: (call, time.monotonic() + CALL_SECONDS) for x, call in sent.items()}
                 expecting = self._in_flight or (later and later.pending)  # more than the samplers' answers
                 if (member := _first_done(calls, POLL_SECONDS if expecting else WATCH_SECONDS)) is not None:
-                    yield from work.finish(self._answer(member, calls.pop(member)[0]))
+                    answer = self._answer(member, calls.pop(member)[0])
+                    yield from work.finish(answer if member % team.width == 0 else [])
                 self._watch_learners()
                 if self._in_flight:
                     self._turn.release()
@@ -76,14 +74,14 @@ class Pool:
         try:
             return self._team.results({member: call})[0]
         except Died:
-            if self._team.role == TRAIN:
+            if self._team.joined:
                 raise
         self._send([])
         return []
 
     def _watch_learners(self) -> None:
         """Sampling may take many minutes, in which nothing else would call them."""
-        learners, pings = self._learners[0] if self._learners else self._team, self._pings
+        learners, pings = self._learners or self._team, self._pings
         if learners.role != TRAIN or time.monotonic() < self._next_watch:
             return
         ready, _ = ray.wait(list(pings.values()), num_returns=len(pings), timeout=0) if pings else ([], [])
@@ -100,14 +98,15 @@ class Pool:
             if not (members and self._learners):
                 return
             with suppress(Died):
-                if self._broadcast(*self._learners, members):
+                if self._broadcast(self._learners, members):
                     return
-            if failure := self._learners[0].failure:
+            if failure := self._learners.failure:
                 raise failure
             self._linked = []
         raise RunError("cannot send weights to the generation workers. Check the network between the nodes.")
 
-    def _broadcast(self, learners: Team, address: Address, members: list[int]) -> bool:
+    def _broadcast(self, learners: Team, members: list[int]) -> bool:
+        address = learners.address
         with learners.order:
             learners.all("ping")  # samplers wait only so long, so let any other call end first
             if members != self._linked:
@@ -140,9 +139,13 @@ class Pool:
 
 
 class _Work:
-    """The replies that have been asked for and have not come."""
+    """The replies that have been asked for and have not come.
 
-    def __init__(self, members: int) -> None:
+    Each run of `width` members is one sampler. They all get its calls, and the first answers for it.
+    """
+
+    def __init__(self, members: int, width: int) -> None:
+        self._width = width
         self.open: dict[int, tuple[int, int, Request]] = {}  # by their own numbers: member, request's number
         self._unsent: list[list[int]] = [[] for _ in range(members)]
         self._homes: dict[int, int] = {}
@@ -151,7 +154,7 @@ class _Work:
 
     def add(self, requests: Sequence[Request]) -> None:
         for request in requests:
-            member = self._homes.setdefault(request.group, len(self._homes) % len(self._unsent))
+            member = self._homes.setdefault(request.group, len(self._homes) * self._width % len(self._unsent))
             past: Any = request.past and request.past.number  # type: ignore[attr-defined]
             for index in range(request.first, request.first + request.samples):
                 self.open[self._replies] = (
@@ -165,9 +168,11 @@ class _Work:
 
     def next_calls(self, skipped: dict[int, Any]) -> dict[int, Sequence[Any]]:
         calls: dict[int, Sequence[Any]] = {}
-        for member in {member for member, _, _ in self.open.values()} - skipped.keys():
+        busy = {member - member % self._width for member in skipped}
+        for member in {member for member, _, _ in self.open.values()} - busy:
             unsent, self._unsent[member] = self._unsent[member], []
-            calls[member] = [(x, self.open[x][2]) for x in unsent], [past.number for past in self._pasts]
+            call = [(x, self.open[x][2]) for x in unsent], [past.number for past in self._pasts]
+            calls |= dict.fromkeys(range(member, member + self._width), call)
         return calls
 
     def redo(self, member: int) -> None:

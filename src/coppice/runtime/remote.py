@@ -109,7 +109,7 @@ class RemoteRuntime(RemoteSampler):
         self.state_bytes = plan_memory(config, models, self.device, True).state_bytes
         if self.apart:
             in_flight = config.asynchrony.in_flight_weight_updates
-            self.generator = Pool(self._teams[GENERATION], (team, self._address), in_flight)
+            self.generator = Pool(self._teams[GENERATION], team, in_flight)
         self.policy, self.optimizer = self._learner("policy", "policy"), RemoteOptimizer(team, "policy")
         self.critic = (
             (self._learner("value", "value"), RemoteOptimizer(team, "value")) if config.value else None
@@ -117,9 +117,7 @@ class RemoteRuntime(RemoteSampler):
         self.teacher = self._learner("teacher", "teacher") if config.teacher else None
 
     def _load_learners(self) -> dict[str, dict[int, Any]]:
-        (team := self._teams[TRAIN]).started()
-        (self._address,) = team.results(team.submit("host_store", {0: (team.seats[0].ip,)}))
-        return {TRAIN: team.load(lambda rank: (self._address, rank, *self._training))}
+        return {TRAIN: self._teams[TRAIN].load(self._training)}
 
     def _learner(self, name: str, like: str) -> RemoteLearner:
         tensor, context = getattr(self._config, like).parallel_sizes
@@ -158,7 +156,7 @@ def _score(team: Team, name: str, conversations: Sequence[Any]) -> list[float | 
         try:
             scores = team.results(team.submit("score", calls))
         except Died:
-            if team.role == TRAIN:
+            if team.joined:
                 raise
             team.revive()  # which gives up after a few times
         else:

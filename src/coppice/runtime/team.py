@@ -13,12 +13,13 @@ import torch
 from ray.exceptions import RayError
 
 from coppice.config import Config
-from coppice.config.placement import TRAIN
+from coppice.config.placement import GENERATION, TRAIN, sampler_size
 from coppice.errors import InputError, RunError
 from coppice.runtime import wire
 from coppice.runtime.cluster import Cluster
 from coppice.runtime.specs import Models
 from coppice.runtime.worker import Worker
+from coppice.train.links import Address
 
 STARTING_SECONDS, CALL_SECONDS = 600, 4 * 3600
 # When a rank fails, the others fail because of it. This long is allowed for the cause to arrive.
@@ -51,6 +52,10 @@ class Team:
         self.order = RLock()  # whoever holds it sends calls, so that all ranks get them in one order
         self.failure: Exception | None = None  # after which the ranks are out of step for good
         self.members = range(len(self.seats))
+        # So many neighbours make up one sampler.
+        self.width = sampler_size(config) if role == cluster.placement.host_of(GENERATION) else 1
+        self.joined = role == TRAIN or self.width > 1  # in one process group, so none can be replaced
+        self.address: Address | None = None  # of that group's store
         self._cluster, self._loading = cluster, (config, models, cluster.placement, role)
         self._actors: dict[int, Any] = {}
         self._sender = ThreadPoolExecutor(1)  # where Ctrl-C cannot part some ranks' calls from the others'
@@ -58,12 +63,15 @@ class Team:
         self._starting = {member: self._start(member) for member in self.members}
         self._deaths = 0
 
-    def load(
-        self, training: Callable[[int], Any] = lambda _: None, members: Iterable[int] | None = None
-    ) -> dict[int, Any]:
+    def load(self, training: Any = None, members: Iterable[int] | None = None) -> dict[int, Any]:
         members = self.members if members is None else members
         self.started()
-        calls = {x: (*self._loading, self.seats[x].sharers, training(x)) for x in members}
+        if self.joined:
+            (self.address,) = self.results(self.submit("host_store", {0: (self.seats[0].ip,)}))
+        calls = {
+            x: (*self._loading, self.seats[x].sharers, self.address and (self.address, x), training)
+            for x in members
+        }
         return self.submit("load", calls)
 
     def started(self) -> None:
@@ -101,7 +109,7 @@ class Team:
                 found[member] = self.result(member, ready[0])
             except (InputError, RunError) as error:
                 cause = self._cause(error, waiting)
-                self.failure = self.failure or (cause if self.role == TRAIN else None)
+                self.failure = self.failure or (cause if self.joined else None)
                 raise cause from None
             done(member)
         return [found[member] for member in calls]
@@ -121,6 +129,8 @@ class Team:
         """Put new workers in the place of dead ones, and return those members."""
         new: set[int] = set()
         while dead := self._dead():
+            if self.failure:
+                raise self.failure
             if self._deaths == REPLACEMENTS:
                 raise RunError(f"{next(iter(dead.values()))}\nThis work has had {REPLACEMENTS} new workers.")
             self._deaths += 1

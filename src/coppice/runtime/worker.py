@@ -1,6 +1,7 @@
 """One device's process. It does what it is told, and holds no part of an algorithm."""
 
 import os
+from collections import deque
 from collections.abc import Iterable, Sequence
 from contextlib import ExitStack, nullcontext
 from operator import attrgetter
@@ -16,6 +17,7 @@ from coppice.config.placement import GENERATION, TRAIN, Placement
 from coppice.errors import InputError
 from coppice.generate.engine import Finished, Request
 from coppice.generate.sliced import SlicedSampling
+from coppice.generate.vllm import VllmGenerator, VllmSampling
 from coppice.models.language_model import LanguageModel
 from coppice.models.loading import pick_device, quieten
 from coppice.objectives.lessons import Lesson
@@ -23,8 +25,10 @@ from coppice.runtime import wire
 from coppice.runtime.allocator import reusing_memory
 from coppice.runtime.local import LocalRuntime, LocalSampler, load_scorer
 from coppice.runtime.memory import plan_memory
+from coppice.runtime.merged import receive_merged, send_merged
 from coppice.runtime.rank import PolicyCopy, ShardedRuntime
 from coppice.runtime.specs import Models
+from coppice.runtime.vllm import VllmSampler, beside
 from coppice.train import links
 from coppice.train.gathering import whole
 from coppice.train.learner import Learner, Learnt
@@ -37,7 +41,9 @@ class Worker:
         self._kept.enter_context(reusing_memory())
         self._reference: Learner | None = None
         self._held = ExitStack()
-        self._sampling: SlicedSampling | None = None
+        self._sampling: Any = None
+        self._vllm: VllmGenerator | None = None
+        self._merges = False  # whether the run's samplers are vLLM's, which take adapters merged
         self._link: links.Broadcast | None = None
         quieten()
 
@@ -50,6 +56,7 @@ class Worker:
 
     def settle(self, ip: str, folder: Path, mark: Path | None) -> None:
         """`folder` is the driver's, and `mark` a file that it has put in the checkpoint folder."""
+        self._ip = ip
         links.use_interface(ip)
         if folder.is_dir():
             os.chdir(folder)
@@ -68,28 +75,39 @@ class Worker:
         placement: Placement,
         role: str,
         sharers: int,
-        training: tuple[links.Address, int, int, Checkpoint | None] | None,
+        meeting: tuple[links.Address, int] | None,
+        training: tuple[int, Checkpoint | None] | None,
     ) -> tuple[list[str], dict[str, int]]:
-        """Returns its notes and its models' vocabularies. `sharers` counts the workers on this host."""
+        """Returns its notes and its models' vocabularies. `sharers` counts the workers on this host.
+
+        `meeting` is where the workers of its role meet, if they have to, and its rank among them.
+        """
         memory = plan_memory(config, models, self.device, role == TRAIN, placement, sharers)
         scoring = [name for name in config.reward_models if placement.host_of(f"env.{name}") == role]
         self._recompute = config.asynchrony.recompute_kv_cache_after_weight_updates
         if role not in (TRAIN, GENERATION):
             self._scorers = {name: load_scorer(name, models, self.device, memory) for name in scoring}
             return [], {}
+        self._merges = config.policy.generation.backend == "vllm"
+        ranks = placement.count(role)
+        sharded = ranks > 1 or (role == TRAIN and config.offloads)
+        if meeting and sharded:
+            links.join_ranks(*meeting, ranks, self.device)
+        if training is None and self._merges:
+            sampler = VllmSampler(config, models, scoring, memory, self._ip)
+            self._vllm, self._scorers = sampler.generator, sampler.scorers
+            return sampler.notes, {}
         if training is None:
             copy = PolicyCopy if placement.count(TRAIN) else LocalSampler
             self.sampler = copy(config, models, bool(placement.count(TRAIN)), None, scoring, memory)
             self._scorers = self.sampler.scorers
             return self.sampler.notes, {}
-        address, rank, horizon, resumed = training
-        ranks = placement.count(TRAIN)
-        sharded = ranks > 1 or config.offloads
-        if sharded:
-            links.join_ranks(address, rank, ranks, self.device)
         kind = ShardedRuntime if sharded else LocalRuntime
-        self.sampler = self.runtime = runtime = kind(config, models, horizon, resumed, scoring, memory)
-        if sharded and not config.supervised and placement.host_of(GENERATION) == TRAIN:
+        self.sampler = self.runtime = runtime = kind(config, models, *training, scoring, memory)
+        samples = not config.supervised and placement.host_of(GENERATION) == TRAIN
+        if samples and self._merges:
+            self._vllm = beside(runtime, models, self._ip)
+        elif samples and sharded:
             self.sampler = PolicyCopy(config, models, True, None, (), memory)
             self._sleep()
         self._scorers = runtime.scorers
@@ -139,10 +157,21 @@ class Worker:
         return True
 
     def send(self) -> bool:
+        if self._merges:
+            return send_merged(self.runtime.model.module, self.device, self._link)
         return links.send(_trained(self.runtime.model), self.device, self._link)
 
     def receive(self) -> bool:
         link: Any = self._link
+        if self._vllm:
+            weights = receive_merged(link, self.device)
+            try:
+                self._vllm.load(weights, self._recompute)
+            except ConnectionError:
+                return False
+            finally:
+                deque(weights, 0)  # the sender would wait for a receiver that had failed
+            return True
         with self._sampling.paused(self._recompute) if self._sampling else nullcontext():
             try:
                 link.receive(_trained(self.sampler.model))
@@ -153,7 +182,9 @@ class Worker:
     @torch.no_grad()
     def wake(self) -> None:
         """A copy beside the shards has weights only while it samples."""
-        if self.sampler is not self.runtime:
+        if self._vllm:
+            self._sampling = VllmSampling(self._vllm)
+        elif self.sampler is not self.runtime:
             shards = _trained(self.runtime.model)
             for name, weight in sorted(_trained(self.sampler.model).items()):
                 weight.untyped_storage().resize_(weight.nbytes)
@@ -164,14 +195,16 @@ class Worker:
             weight.untyped_storage().resize_(0)
 
     def sample(self, requests: Sequence[tuple[int, Request]], wanted: Iterable[int]) -> list[Finished]:
-        self._sampling = self._sampling or SlicedSampling(self.sampler.generator)
+        if not self._sampling:
+            own: Any = self._vllm or self.sampler.generator
+            self._sampling = (VllmSampling if self._vllm else SlicedSampling)(own)
         return self._sampling.advance(requests, wanted)
 
     def rest(self) -> None:
         if self._sampling:
             self._sampling.close()
         self._sampling = None
-        if self.sampler is not getattr(self, "runtime", self.sampler):
+        if not self._vllm and self.sampler is not getattr(self, "runtime", self.sampler):
             self._sleep()
 
 

@@ -1,0 +1,171 @@
+"""Decides whether vLLM samples, and starts it on this process's device."""
+
+import os
+import random
+from collections.abc import Iterable
+from functools import partial
+from importlib import metadata
+from tempfile import TemporaryDirectory
+from typing import Any
+
+import numpy as np
+import torch
+from torch import distributed
+from transformers import GenerationConfig
+
+from coppice.config import Config
+from coppice.config.placement import check_sampler_size, place
+from coppice.errors import InputError, RunError
+from coppice.generate.vllm import INSTEAD, VllmGenerator
+from coppice.models.loading import base_of, compute_dtype, load_module, pick_device
+from coppice.models.lora import is_adapter
+from coppice.report import Console
+from coppice.runtime.local import LocalRuntime, distribution_of, load_scorer, stopping
+from coppice.runtime.memory import MemoryPlan, plan_memory
+from coppice.runtime.merged import merged_weights
+from coppice.runtime.specs import Models, ModelSpec
+from coppice.train import links
+
+OLDEST = (0, 36)
+LEAST_TEMPERATURE = 0.01  # vLLM raises a lower one to this
+USABLE_SHARE = 0.9  # of a device. The rest is for CUDA and NCCL themselves, and for weights on their way
+_ENVIRONMENT = {
+    "VLLM_NO_USAGE_STATS": "1",
+    "VLLM_ENABLE_V1_MULTIPROCESSING": "0",
+    # A worker sees one GPU, so its only way to the others is NCCL.
+    "VLLM_ALLREDUCE_USE_SYMM_MEM": "0",
+    "VLLM_ALLREDUCE_USE_FLASHINFER": "0",
+}
+
+
+def with_engine(config: Config, models: Models, training: bool, gpus: bool, console: Console) -> Config:
+    """The recipe, naming vLLM only if vLLM is going to sample."""
+    generation = config.policy.generation
+    if generation.backend == "coppice" or config.supervised:
+        return config
+    if generation.backend != "vllm":
+        console.note(f"Coppice's own engine samples, in place of {generation.backend}.")
+        return config
+    if reason := _obstacle(config, models["policy"], gpus):
+        console.note(f"Coppice's own engine samples, in place of vllm: {reason}.")
+        own = config.policy.model_copy(
+            update={"generation": generation.model_copy(update={"backend": "coppice"})}
+        )
+        return config.model_copy(update={"policy": own})
+    check_sampler_size(config, place(config, training))
+    console.note(f"vLLM {metadata.version('vllm')} samples.")
+    return config
+
+
+def _obstacle(config: Config, spec: ModelSpec, gpus: bool) -> str | None:
+    if not gpus:
+        return "there is no GPU"
+    try:
+        version = metadata.version("vllm")
+    except metadata.PackageNotFoundError:
+        return "it is not installed (pip install '.[vllm]')"
+    if tuple(map(int, version.split(".")[:2])) < OLDEST:
+        return f"{version} is too old (pip install '.[vllm]')"
+    if spec.config.get_text_config() is not spec.config:
+        return "only a text model is given to vLLM"
+    if 0 < config.policy.generation.temperature < LEAST_TEMPERATURE:
+        return f"vLLM has no temperature between 0 and {LEAST_TEMPERATURE}"
+    return None
+
+
+class VllmSampler:
+    """On a device that does not train: vLLM, and the reward models that `scoring` names, by default all."""
+
+    def __init__(
+        self,
+        config: Config,
+        models: Models,
+        scoring: Iterable[str] | None = None,
+        memory: MemoryPlan | None = None,
+        ip: str = "127.0.0.1",
+    ) -> None:
+        device, spec = pick_device(), models["policy"]
+        memory = memory or plan_memory(config, models, device, False)
+        names = config.reward_models if scoring is None else scoring
+        self.scorers = {name: load_scorer(name, models, device, memory) for name in names}
+        name, dtype = spec.settings.model_name, compute_dtype(spec.settings, device)
+        self.notes = [f"{name} in {str(dtype).removeprefix('torch.')}."]
+        engine = _start(config, spec, torch.cuda.memory_allocated() / memory.device_bytes, False, ip)
+        ends = stopping(config.policy.generation, spec.chat, _generation_config(name, spec.config))
+        self.generator = VllmGenerator(engine, distribution_of(config), ends, None)
+        if is_adapter(name):
+            self.generator.load(merged_weights(load_module(name, spec.config, False), device))
+
+
+def beside(runtime: LocalRuntime, models: Models, ip: str = "127.0.0.1") -> VllmGenerator:
+    """On a device that trains. If the policy is sharded, all its ranks have to call this."""
+    config, spec, module = runtime.config, models["policy"], runtime.model.module
+    engine = _start(config, spec, runtime.state_bytes / runtime.memory.device_bytes, True, ip)
+    ends = stopping(config.policy.generation, spec.chat, module.generation_config)
+    return VllmGenerator(engine, runtime.distribution, ends, partial(merged_weights, module, runtime.device))
+
+
+def _start(config: Config, spec: ModelSpec, taken: float, sleeps: bool, ip: str) -> Any:
+    """`taken` is the share of the device that the run's other models keep. Returns vLLM's `LLMEngine`."""
+    generation, settings = config.policy.generation, config.policy.generation.vllm_cfg
+    if (share := min(settings.gpu_memory_utilization, USABLE_SHARE - taken)) <= 0:
+        message = f"the run's models take {taken:.0%} of a device, which leaves vLLM nothing."
+        raise InputError.at("policy.generation.backend", f"{message} Use LoRA or more devices. {INSTEAD}")
+    links.use_interface(ip)
+    os.environ.setdefault("VLLM_LOGGING_LEVEL", "ERROR")  # it would warn of each float32 weight
+    os.environ.update(_ENVIRONMENT, VLLM_HOST_IP=ip, VLLM_LOGGING_STREAM="ext://sys.stderr")
+    if among_ranks := distributed.is_initialized():  # vLLM then cuts their group into its own
+        os.environ.update(RANK=str(distributed.get_rank()), LOCAL_RANK="0")
+    elif config.cluster.num_nodes * config.cluster.gpus_per_node > 1:
+        os.environ["VLLM_DISABLE_COMPILE_CACHE"] = "1"  # each is rank 0, and would write the same files
+    states = (
+        random.getstate(),
+        np.random.get_state(),
+    )  # vLLM seeds these, and a user's code may draw from them
+    torch.cuda.empty_cache()
+    try:
+        from vllm import EngineArgs, LLMEngine
+
+        with TemporaryDirectory() as folder:
+            spec.config.save_pretrained(folder)  # with the recipe's overrides
+            arguments = EngineArgs(
+                model=_files_of(spec.settings.model_name),
+                hf_config_path=folder,
+                load_format="hf",
+                skip_tokenizer_init=True,
+                generation_config="vllm",
+                logprobs_mode="processed_logprobs",
+                dtype=compute_dtype(spec.settings, pick_device()),
+                max_model_len=generation.max_model_len,
+                distributed_executor_backend="external_launcher" if among_ranks else "uni",
+                tensor_parallel_size=settings.tensor_parallel_size,
+                disable_custom_all_reduce=True,
+                compilation_config={"pass_config": {"fuse_allreduce_rms": False}},
+                enforce_eager=settings.enforce_eager,
+                enable_prefix_caching=settings.enable_prefix_caching,
+                enable_sleep_mode=sleeps,
+                gpu_memory_utilization=share,
+                kv_cache_memory_bytes=generation.kv_cache_gb and int(generation.kv_cache_gb * 1e9),
+                enable_extensible_kv_cache=False,  # it would cap torch's allocator, which training needs too
+                disable_log_stats=True,
+            )
+            return LLMEngine.from_engine_args(arguments)
+    except Exception as error:
+        raise RunError(f"vLLM did not start, with {share:.0%} of a device: {error}\n{INSTEAD}") from error
+    finally:
+        random.setstate(states[0])
+        np.random.set_state(states[1])
+
+
+def _files_of(name: str) -> str:
+    return _files_of(base_of(name)) if is_adapter(name) else name
+
+
+def _generation_config(name: str, config: Any) -> Any:
+    """The one that the model would have if transformers loaded it."""
+    try:
+        return GenerationConfig.from_pretrained(name)
+    except OSError:
+        if is_adapter(name):
+            return _generation_config(base_of(name), config)
+        return GenerationConfig.from_model_config(config)
