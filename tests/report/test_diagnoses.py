@@ -75,10 +75,18 @@ def test_a_part_that_has_been_learnt_is_no_trouble_even_after_a_resume():
     assert diagnose([learnt] * 8, logged=[{"step": n, "train/rewards/tags": n / 2} for n in (1, 2)]) == []
 
 
-def test_entropy_that_falls_to_a_tenth_has_collapsed():
-    [(step, message)] = diagnose([HEALTHY] * 20, entropies=[1.0] * 4 + [0.01] * 16)
-    assert (step, "from 1 at the start to 0.01" in message, "learning rate" in message) == (14, True, True)
-    assert diagnose([HEALTHY] * 20, entropies=[1.0] * 4 + [0.3, 0.01] * 8) == []
+@pytest.mark.parametrize(("low", "when"), [(0.01, 14), (0.09, 34), (0.15, None)])
+def test_entropy_that_falls_far_or_stays_low_has_collapsed(low, when):
+    found = diagnose([HEALTHY] * 40, entropies=[1.0] * 4 + [low] * 36)
+    assert [(step, f"from 1 at the start to {low}" in text) for step, text in found] == [(when, True)] * bool(
+        when
+    )
+
+
+def test_the_quickstarts_fall_in_entropy_is_healthy():
+    """As logged by `coppice run quickstart`, whose held-out score rose from 0.14 to 0.76."""
+    logged = "2.04 1.47 1.07 .72 .58 .59 .47 .36 .31 .32 .23 .02 .15 .33 .07 .01 .24 .17 .08 .18"
+    assert diagnose([HEALTHY] * 20, entropies=[*map(float, logged.split())]) == []
 
 
 def scored(right):

@@ -120,12 +120,14 @@ def test_acereason_runs_on_its_own_layout_with_sequences_of_16000_tokens(
     rows = [{"problem": "7" * 15_800 + "?", "answer": 1}, {"problem": "1+1?", "answer": 2}]
     data = [f"data.train.data_path={write_rows('long.jsonl', rows)}"]
     data += [f"data.validation.data_path={write_rows('short.jsonl', rows[1:])}"]
-    sizes = """grpo={num_prompts_per_step:2,num_generations_per_prompt:2,max_num_steps:1}
+    sizes = """grpo={num_prompts_per_step:2,num_generations_per_prompt:2}
         policy.generation={max_new_tokens:200,ignore_eos:true} cluster.gpus_per_node=4"""
     named = [f"policy.model_name={model}", f"policy.tokenizer.chat_template='{template}'"]
     config = "examples/configs/recipes/llm/grpo-acereason-math-7b-16K.yaml"
+    asked = ["grpo.max_num_steps=1000", "logger.wandb_enabled=True"]  # the rows end it after one
     monkeypatch.syspath_prepend(ROOT / "examples")
-    monkeypatch.setattr(sys, "argv", ["", "--config", config, *named, *data, *sizes.split()])
+    monkeypatch.setattr(sys, "argv", ["", "--config", config, *asked, *named, *data, *sizes.split()])
+    monkeypatch.setenv("WANDB_MODE", "offline")
     with pytest.raises(SystemExit) as stopped:
         runpy.run_path("examples/run_grpo_math.py", run_name="__main__")
     sys.modules.pop("run_grpo", None)
@@ -133,6 +135,7 @@ def test_acereason_runs_on_its_own_layout_with_sequences_of_16000_tokens(
     step = lines(next(Path().rglob("metrics.jsonl")))[-1]
     assert step["train/total_num_tokens"] > 2 * 16_000
     assert step["train/token_mult_prob_error"] < 1.001
+    assert b"token_mult_prob_error" in next(Path().rglob("offline-run-*/*.wandb")).read_bytes()
     coppice.export("results/grpo-acereason-math-7b-16K", "model")
     scoring = ["data.data_path=short.jsonl", "generation.max_new_tokens=4", "eval.min_score=0"]
     scored = coppice.evaluate(

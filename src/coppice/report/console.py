@@ -11,7 +11,7 @@ from time import monotonic
 from typing import Any, Self
 
 import rich.console
-from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn
+from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeElapsedColumn
 from rich.text import Text
 
 from coppice.report.metrics import held_out_labels, progress
@@ -57,6 +57,7 @@ class Console:
             TextColumn("{task.description}", markup=False),
             BarColumn(),
             MofNCompleteColumn(),
+            TimeElapsedColumn(),
             TextColumn("{task.fields[left]}"),
             console=self._out,
             transient=True,
@@ -96,10 +97,11 @@ class Console:
     def advance(self, n: int = 1) -> None:
         phase = self._bars.tasks[self._phase_bar]
         done, total = phase.completed + n, phase.total or 0
-        left = _left((monotonic() - self._phase_began) * (total - done) / done) if done else ""
+        # Replies end in bursts, so the first few say little of the pace.
+        left = _left((monotonic() - self._phase_began) * (total - done) / done) if done > total / 10 else ""
         self._bars.update(self._phase_bar, completed=done, left=left)
         if not self._out.is_interactive and monotonic() - self._last_line_at > _SILENCE_SECONDS:
-            self._line(f"  {phase.description} {done:.0f}/{total:.0f}  {left}")
+            self._line(f"  {phase.description} {done:.0f}/{total:.0f}  {left}".rstrip())
 
     def step(self, step: int, metrics: Mapping[str, float]) -> None:
         """One line for a finished step, from whichever of the figures `metrics` has."""

@@ -13,7 +13,8 @@ from coppice.types import Group
 _STEPS_WITHOUT_SIGNAL = 5
 _STEPS_CUT_OFF = 3
 _WINDOW = 10  # steps over which a noisy figure is averaged
-_COLLAPSED = 0.1  # of the entropy at the start
+# A run that learns quickly also loses nine tenths of its entropy. So: steps, and the share that they keep.
+_COLLAPSES = {10: 0.02, 30: 0.1}
 _STANDARD_ERRORS = 2.0  # by which two means must differ
 
 _WATCHED = (
@@ -167,13 +168,12 @@ def _cut_off(history: _History) -> str | None:
 
 def _entropy_collapses(history: _History) -> str | None:
     entropies = history.values("train/approx_entropy")
-    if len(entropies) <= _WINDOW:
-        return None
-    first, last = fmean(entropies[:3]), fmean(entropies[-_WINDOW:])
-    if last >= _COLLAPSED * first:
+    first = fmean(entropies[:3] or [0.0])
+    means = {steps: fmean(entropies[-steps:]) for steps in _COLLAPSES if len(entropies) > steps}
+    if not (steps := next((x for x in means if means[x] < _COLLAPSES[x] * first), 0)):
         return None
     return (
-        f"Entropy has collapsed, from {first:.3g} at the start to {last:.3g} over the last {_WINDOW} "
+        f"Entropy has collapsed, from {first:.3g} at the start to {means[steps]:.3g} over the last {steps} "
         "steps: the model gives nearly one reply to a prompt, so it will find little that is new.\n"
         "Likely causes: the learning rate is too high; the task is learnt, or has too few prompts; or "
         "nothing holds the model back (raise loss_fn.reference_policy_kl_penalty, or loss_fn.ratio_clip_max)."
