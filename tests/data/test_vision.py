@@ -133,6 +133,7 @@ def test_settings_and_a_template_for_text_are_saved_with_the_processor(
     )
     tokens = chat.prompt_tokens(CHAT)
     assert len(tokens) < len(plain.prompt_tokens(CHAT)) and chat.fingerprint != plain.fingerprint
+    assert chat.picture_notes and not load(vision_folder(family)).picture_notes
     assert chat.shown(tokens).startswith("system says Be brief.user says <")
     assert chat.shown(tokens).count("<|vision_start|><image><|vision_end|>") == 3 * ("qwen" in family)
     chat.vision.processor.save_pretrained(tmp_path / "saved")

@@ -5,10 +5,14 @@ from contextlib import contextmanager
 
 import pytest
 
+from coppice.config.policy import TokenizerConfig
 from coppice.data import Chat
+from coppice.data.attach import with_own_pictures
+from coppice.data.images import opened
 from coppice.errors import InputError
 from coppice.types import Turn
 from tests.tiny import tiny_tokenizer
+from tests.tiny_vision import noise
 
 ADD = '{"name": "add", "arguments": {"a": 50, "b": 8}}'
 
@@ -41,6 +45,11 @@ async def invert(x: float) -> float:
     """
     await asyncio.sleep(0)
     return 1 / x
+
+
+def draw() -> object:
+    """Make a picture."""
+    return noise(0)
 
 
 def undescribed(x):
@@ -88,6 +97,21 @@ def test_a_call_in_the_templates_own_syntax_is_answered(toolbox, play, template,
         assert game.say('{"name": "Ada"}') == game.say("58") == Turn([], [])
         del game.messages[-2]
         assert game.finish().reward == 1
+
+
+def test_a_picture_from_a_tool_reaches_the_model(block, play, shared, vision_folder):
+    template = str(shared / "templates" / "qwen3.jinja")
+    chat = Chat.load(TokenizerConfig(name=str(vision_folder("qwen3_vl")), chat_template=template))
+    envs = block(tools=[f"{__name__}:draw", f"{__name__}:add"], reward=f"{__name__}:exact")
+    envs.use_chat(chat)
+    with envs:
+        game = play(envs)
+        observation = list(
+            map(with_own_pictures, game.say(tagged("draw") + tagged("add", a=1, b=2)).observation)
+        )
+    shown = chat.shown(chat.continuation(game.messages[:2], observation, envs.tools("e"), True))
+    assert "<tool_response>\n<|vision_start|><image><|vision_end|>\n</tool_response>" in shown
+    assert '{"sum": 3}' in shown and opened(observation[0]["images"][0]).tobytes() == noise(0).tobytes()
 
 
 def test_deepseeks_calls_are_read_once_its_template_shows_tools_and_calls(toolbox, play):

@@ -12,8 +12,9 @@ from urllib.parse import urljoin
 
 import xxhash
 
-from coppice.data.cells import Unfilled, decoded
-from coppice.data.files import BadRow
+from coppice.config.data import DataEntry
+from coppice.data.cells import Unfilled, column, decoded
+from coppice.data.files import BadRow, Row
 from coppice.data.images import fetched, is_url, picture_of, reference
 from coppice.types import IMAGE_MARK, Message, Picture
 
@@ -25,6 +26,17 @@ def listed(cell: Any) -> list[Any]:
     if cell is None or (isinstance(cell, float) and math.isnan(cell)):
         return []
     return list(cell) if isinstance(cell, list | tuple) or getattr(cell, "ndim", 0) == 1 else [cell]
+
+
+def images_of(row: Row, entry: DataEntry) -> list[Any]:
+    if entry.image_key:
+        return listed(column(row, entry.image_key, "image_key", None))
+    if "image" not in row and "images" not in row:
+        return []
+    one, many = listed(row.get("image")), listed(row.get("images"))
+    if one and many:
+        raise BadRow("has both an image and an images column. Set image_key to the one to use.")
+    return one or many
 
 
 def with_own_pictures(message: Message, read: Callable[[Any], Picture] = picture_of) -> Message:

@@ -103,7 +103,7 @@ def build_data(
     if config.on_pairs and len(sets["validation"]) == 1 and not sets["validation"][0].entry.name:
         sets["validation"][0].name = "default"
     notes = chat.notes + list(_notes(sets["train"], sets["validation"]))
-    notes += _overlooked(sets["train"] + sets["validation"]) if chat.vision else ()
+    notes += _on_pictures(sets["train"] + sets["validation"], chat) if chat.vision else ()
     if in_epochs and total % size:
         notes.append(
             f"Each epoch leaves out {rows_text(total % size)}, too few for another step of {size:,}."
@@ -235,7 +235,8 @@ def _notes(train: list[RowSet[Any]], validation: list[RowSet[Any]]) -> Iterator[
             yield f"{rows.name} (validation): {seen:,} of its {total} also occur in training."
 
 
-def _overlooked(sets: Sequence[RowSet[Any]]) -> Iterator[str]:
+def _on_pictures(sets: Sequence[RowSet[Any]], chat: Chat) -> Iterator[str]:
+    yield from chat.picture_notes if any(rows.pictured for rows in sets) else ()
     for rows in sets:
         if not rows.pictured and (names := list(filter(_IMAGE_COLUMN.search, rows.column_names))):
             yield f"{rows.name} ({rows.role}): no row has an image. If {names[0]} holds them, set image_key."

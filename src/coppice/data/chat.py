@@ -62,6 +62,7 @@ class Chat:
         self.tokenizer, self.vision = tokenizer, vision
         self.blind = "the model takes only text"  # why there is no `vision`
         self.notes: list[str] = []
+        self.picture_notes: list[str] = []  # for a run that has pictures
         self._template_kwargs = dict(template_kwargs or {})
         if tokenizer.pad_token is None:
             tokenizer.pad_token = tokenizer.eos_token
@@ -77,6 +78,11 @@ class Chat:
         if vision:
             template, own = tokenizer.get_chat_template(), vision.processor.chat_template
             self._use_template(taking_parts(template, own, tokenizer, vision.placeholder))
+            if own and tokenizer.chat_template != template:
+                self.picture_notes.append(
+                    f"{_KEY}.chat_template is written for text, so each image is put into the text. "
+                    "To use the model's own template, set it to default."
+                )
         self._only_parts = bool(vision) and needs_parts(tokenizer)
         self._adds_bos = bool(vision) and _adds_bos(tokenizer)  # as a processor does, unlike a tokenizer
 

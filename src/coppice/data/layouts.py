@@ -9,7 +9,7 @@ from typing import Any
 
 from coppice.config.data import DataEntry
 from coppice.data import visual
-from coppice.data.attach import listed
+from coppice.data.attach import images_of
 from coppice.data.cells import (
     ABSENT,
     Skip,
@@ -70,17 +70,6 @@ def tidied(row: Row) -> Row:
     """With the columns that show a layout under their plain names, whatever their case and spacing."""
     renames = _misspelt(tuple(row))
     return {renames.get(name, name): value for name, value in row.items()} if renames else row
-
-
-def images_of(row: Row, entry: DataEntry) -> list[Any]:
-    if entry.image_key:
-        return listed(column(row, entry.image_key, "image_key", None))
-    if "image" not in row and "images" not in row:
-        return []
-    one, many = listed(row.get("image")), listed(row.get("images"))
-    if one and many:
-        raise BadRow("has both an image and an images column. Set image_key to the one to use.")
-    return one or many
 
 
 def response(row: Row, entry: DataEntry) -> Example:

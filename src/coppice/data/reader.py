@@ -7,11 +7,11 @@ from string import Formatter
 from typing import Any
 
 from coppice.config.data import DataEntry
-from coppice.data.attach import Gallery, listed, placed, with_own_pictures
+from coppice.data.attach import Gallery, images_of, listed, placed, with_own_pictures
 from coppice.data.cells import Skip, without_nulls
 from coppice.data.chat import Chat, read_text
 from coppice.data.files import BadRow, Row, Source
-from coppice.data.layouts import Example, choose_layout, images_of, tidied
+from coppice.data.layouts import Example, choose_layout, tidied
 from coppice.data.lengths import LengthCheck
 from coppice.errors import InputError
 from coppice.types import IMAGE_MARK, Message
@@ -33,7 +33,7 @@ class Reader:
         blind: str | None = None,
     ) -> None:
         """`tools` are the environment's, and replace a row's. `blind` says why pictures cannot be used."""
-        self._tools, self.met_pictures = tools, False
+        self._tools, self.met_pictures = tools, entry.spec.pictured
         self._gallery = Gallery() if chat.vision else None
         self._blind = blind if chat.vision else f"{chat.blind}. Use a vision-language model"
         layout = choose_layout(entry, pairs)
@@ -81,7 +81,7 @@ class Reader:
             example.prompt, example.tools = without_nulls(example.prompt), without_nulls(example.tools)
             example.replies = tuple(map(without_nulls, example.replies))
         images = images_of(row, self.entry) if example.images is None else example.images
-        if images or self._chat.vision or type(example.prompt) is not str or example.replies:
+        if images or self._gallery or _lists_images(example):
             self._attach(example, row, images, source.locate(index)[0].base)
         return example
 
@@ -139,6 +139,14 @@ class Reader:
 
     def count(self, example: Example) -> int:
         return len(self.tokens(example))
+
+
+def _lists_images(example: Example) -> bool:
+    for messages in (example.prompt, *example.replies):
+        for message in () if isinstance(messages, str) else messages:
+            if "images" in message:
+                return True
+    return False
 
 
 def _around_question(entry: DataEntry) -> tuple[str, str]:

@@ -113,7 +113,7 @@ def _reads(source: Source, reader: Reader, wanted: np.ndarray) -> Iterator[_Read
     rows = compress(enumerate(source), wanted.tobytes())
     for index, row in rows:
         yield index, row, None
-        if reader.met_pictures or reader.entry.spec.pictured:
+        if reader.met_pictures:
             break
     pool, window = ThreadPoolExecutor(_READERS), deque[_Read]()
     try:

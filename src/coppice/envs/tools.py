@@ -66,16 +66,19 @@ class Toolbox(Host, Game):
         if not calls:
             return Step()
         results = await asyncio.gather(*map(self._result, calls))
-        reply, *observation = exchange(content, calls, results, len(messages), self._syntax.encoded)
+        texts = [result if isinstance(result, str) else "" for result in results]
+        reply, *observation = exchange(content, calls, texts, len(messages), self._syntax.encoded)
+        for message, result in zip(observation, results, strict=True):
+            message |= {} if isinstance(result, str) else {"images": [result]}
         return Step(observation, reply=reply)
 
-    async def _result(self, call: Call) -> str:
+    async def _result(self, call: Call) -> Any:
         if not call.readable:
             return "Error: the call could not be read. Give the tool's name, and its arguments as JSON."
         if call.name not in self._functions:
             return f"Error: there is no tool {call.name}. The tools are {', '.join(self._functions)}."
         function, arguments = self._functions[call.name], deepcopy(call.arguments)
-        result = await self.caller.run(partial(_attempt, function, arguments), _as_text)
+        result = await self.caller.run(partial(_attempt, function, arguments), _as_shown)
         # The model reads this, so it holds no file name or setting that would change with the recipe.
         return f"Error: {call.name} did not answer in time." if isinstance(result, Fault) else result
 
@@ -101,8 +104,9 @@ def _complaint(error: BaseException) -> str:
     return f"Error: {type(error).__name__}: {error}"
 
 
-def _as_text(returned: Any) -> str:
-    if isinstance(returned, str):
+def _as_shown(returned: Any) -> Any:
+    """Text, or a PIL image."""
+    if isinstance(returned, str) or hasattr(returned, "getbands"):
         return returned
     try:
         return json.dumps(returned, ensure_ascii=False, default=str)
