@@ -8,7 +8,8 @@ METRICS = {
     "train/reward": 0.25,
     "train/mean_gen_tokens_per_sample": 61.4,
     "train/kl_penalty": 0.0012,
-    "train/token_mult_prob_error": 1.00001,
+    "train/token_mult_prob_error": 1.012,
+    "timing/train/reward_calculation": 0.01,
     "timing/train/generation": 4.0,
     "timing/train/policy_training": 5.5,
     "timing/train/total_step_time": 10.0,
@@ -44,7 +45,7 @@ def test_without_a_terminal_a_run_is_plain_lines_on_stderr(capsys):
         console.finish(steps, "my out/step_20", "logs/exp_001")
     out, err = capsys.readouterr()
     assert err.splitlines() == [
-        "step  8/20  reward 0.250  length 61  KL 0.0012  sampler error 1.0000  "
+        "step  8/20  reward 0.250  length 61  KL 0.0012  sampler error 1.012  "
         "10.0s (sample 4.0, train 5.5)  2m00s left",
         "step  9/20  1000.0s  1h32m left",
         "validation at step 9  reward 0.500  pass@k 0.500  length 2  unscored 1  (easy 1.000, hard 0.000)",

@@ -46,7 +46,8 @@ class Interrupts:
             return
         self.received = _NAMES[signal.Signals(number).name]
         with suppress(OSError):  # not through the console, which this thread may be in the middle of
-            os.write(2, b"\nStopping at a whole step. Press Ctrl-C to quit at once, without saving.\n")
+            # The progress bars are redrawn over the blank line.
+            os.write(2, b"\nStopping at a whole step. Press Ctrl-C to quit at once, without saving.\n\n")
         if not self.held:
             self._interrupt()
 

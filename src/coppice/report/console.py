@@ -19,6 +19,7 @@ from coppice.types import Episode, Group
 
 _SILENCE_SECONDS = 30.0  # without bars, the longest a phase advances before a line says so
 _GLIMPSE_SECONDS = 120.0  # between the training replies that are shown
+_AGREEMENT = 1.001  # between sampler and trainer, within which there is nothing to say
 _SAMPLE_CHARACTERS = 1200
 # Control characters other than newline and tab, overrides of text direction, and lone surrogates.
 _UNPRINTABLE = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
@@ -28,7 +29,6 @@ _STEP_FIGURES = {
     "train/mean_gen_tokens_per_sample": "length {:.0f}",
     "train/kl_penalty": "KL {:.4f}",
     "train/critic/loss": "critic {:.4f}",
-    "train/token_mult_prob_error": "sampler error {:.4f}",
 }
 _PHASE_SECONDS = {
     "timing/train/generation": "sample {:.1f}",
@@ -114,9 +114,14 @@ class Console:
             if "train/advantages/sum" in metrics or "train/kl_penalty" in metrics
             else _cells(_SUPERVISED_FIGURES, metrics)
         )
+        if (error := metrics.get("train/token_mult_prob_error", 1)) > _AGREEMENT:
+            figures.append(f"sampler error {error:.3f}")
         cells = [f"step {step:>{len(total)}}/{total}", *figures]
         if (seconds := metrics.get("timing/train/total_step_time")) is not None:
-            phases = ", ".join(_cells(_PHASE_SECONDS, metrics))
+            noticeable = {
+                name: x for name, x in _PHASE_SECONDS.items() if metrics.get(name, 0) > seconds / 100
+            }
+            phases = ", ".join(_cells(noticeable, metrics))
             cells.append(f"{seconds:.1f}s ({phases})" if phases else f"{seconds:.1f}s")
             self._steps_timed += 1
             self._seconds += seconds
