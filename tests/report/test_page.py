@@ -104,7 +104,7 @@ def test_runs_are_overlaid_with_their_figures_and_what_differs(opened):
     assert ["easy", "train", "exp_001", "0.625 → 0.75"] in rows
     assert page.locator("#differences td").all_inner_texts() == ["lr", "1", "2"]
     page.get_by_role("checkbox", name="exp_001").uncheck()
-    page.get_by_label("Smoothing").fill("0.5")
+    page.get_by_role("slider").fill("0.5")
     assert chart(page, reward) == {"exp_002": pytest.approx([0.5, 1.25 / 1.5, 2.125 / 1.75])}
     page.select_option("#metric", "train/advantages/max")
     assert chart(page, "[data-metric='train/advantages/max']")["exp_002"][0] == 0

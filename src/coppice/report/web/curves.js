@@ -20,9 +20,12 @@ const TITLES = {
   "train/lr": "Learning rate",
   "timing/train/total_step_time": "Seconds a step, with any validation",
 };
+const NOISY_STEPS = 100; // a longer run's curves open smoothed
 const ONLY_IF_ABOVE_ZERO = ["train/kl_penalty", "train/num_unscored"];
-// So that rounding noise does not fill a chart.
+// So that small changes do not fill a chart.
 const RANGES = {
+  "train/groups_with_signal": { min: 0, max: 1 },
+  "train/truncation_rate": { min: 0, max: 1 },
   "train/token_mult_prob_error": { suggestedMin: 1, suggestedMax: 1.01 },
   "train/lr": { beginAtZero: true },
   "timing/train/total_step_time": { beginAtZero: true },
@@ -60,8 +63,9 @@ function smoothed(name, points) {
 }
 
 function lines(name) {
-  return runs.filter((run) => run.shown && run.curves[name]).map((run) => ({
+  return runs.filter((run) => run.shown && run.curves[name]).map((run, index) => ({
     label: run.name,
+    order: -index, // the newest on top
     data: smoothed(name, run.curves[name]),
     borderColor: run.colour,
     backgroundColor: run.colour,
@@ -70,38 +74,42 @@ function lines(name) {
   }));
 }
 
-// A chart is drawn when it nears the window, so that a page with many opens at once.
-const nearing = new IntersectionObserver((entries) => {
-  for (const { target } of entries.filter((entry) => entry.isIntersecting)) {
-    nearing.unobserve(target);
-    const name = target.dataset.metric;
-    const chart = new Chart(target, {
-      type: "line",
-      data: { datasets: lines(name) },
-      options: {
-        parsing: false,
-        interaction: { mode: "nearest", axis: "x", intersect: false },
-        scales: {
-          x: { type: "linear", min: 0, bounds: "data", ticks: { precision: 0, maxTicksLimit: 6, maxRotation: 0 } },
-          y: { ticks: { maxTicksLimit: 6, callback: tick }, ...RANGES[name] },
-        },
-        plugins: {
-          legend: { display: false },
-          tooltip: {
-            callbacks: {
-              title: ([point]) => `Step ${point.raw.x}`,
-              label: (point) => `${point.dataset.label}: ${+point.raw.y.toPrecision(6)}`,
-            },
+function draw(canvas) {
+  const name = canvas.dataset.metric;
+  const chart = new Chart(canvas, {
+    type: "line",
+    data: { datasets: lines(name) },
+    options: {
+      parsing: false,
+      interaction: { mode: "nearest", axis: "x", intersect: false },
+      scales: {
+        x: { type: "linear", min: 0, bounds: "data", ticks: { precision: 0, maxTicksLimit: 6, maxRotation: 0 } },
+        y: { ticks: { maxTicksLimit: 6, callback: tick }, ...RANGES[name] },
+      },
+      plugins: {
+        legend: { display: false },
+        tooltip: {
+          callbacks: {
+            title: ([point]) => `Step ${point.raw.x}`,
+            label: (point) => `${point.dataset.label}: ${+point.raw.y.toPrecision(6)}`,
           },
         },
       },
-    });
-    redraws.push(() => {
-      chart.data.datasets = lines(name);
-      chart.update();
-    });
+    },
+  });
+  redraws.push(() => {
+    chart.data.datasets = lines(name);
+    chart.update();
+  });
+}
+
+// Charts are drawn one by one as they near the window, so that a page with many opens at once.
+const nearing = new IntersectionObserver((entries) => {
+  for (const { target } of entries.filter((entry) => entry.isIntersecting)) {
+    nearing.unobserve(target);
+    setTimeout(draw, 0, target);
   }
-}, { rootMargin: "300px" });
+}, { rootMargin: "100px" });
 
 function tick(value) {
   const rounded = +value.toPrecision(6);
@@ -135,7 +143,7 @@ function showCurves() {
     target.value = "";
   };
   if (runs.some((run) => run.thinned)) {
-    byId("curves-note").append(`Past ${report.most_points} steps, a point is the mean of the steps since the last.`);
+    byId("curves-note").append(`Past ${report.most_points} steps, each point is the mean of the steps since the one before.`);
   }
 }
 
@@ -196,8 +204,15 @@ function showPhases() {
   });
 }
 
+function redrawAll() {
+  byId("smoothing-value").value = byId("smoothing").value;
+  redraws.forEach((redraw) => redraw());
+}
+
+byId("smoothing").value = runs.some((run) => run.step > NOISY_STEPS) ? 0.85 : 0;
+redrawAll();
 showCurves();
 showDatasets();
 showPhases();
-byId("smoothing").oninput = () => redraws.forEach((redraw) => redraw());
-document.addEventListener("runs-changed", byId("smoothing").oninput);
+byId("smoothing").oninput = redrawAll;
+document.addEventListener("runs-changed", redrawAll);
