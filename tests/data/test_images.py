@@ -6,7 +6,7 @@ from io import BytesIO
 
 import numpy as np
 import pytest
-from PIL import Image
+from PIL import Image, ImageOps
 
 from coppice.data import images
 from coppice.data.files import BadRow
@@ -53,6 +53,15 @@ def test_a_picture_is_turned_upright(kind, orientation, size, corner):
         assert min(opened(picture).getpixel(corner)) > 200
 
 
+@pytest.mark.parametrize("kind", ["PNG", "TIFF"])
+@pytest.mark.parametrize("orientation", range(10))
+def test_every_orientation_is_read_as_pillow_reads_it(kind, orientation):
+    exif = Image.Exif()
+    exif[274] = orientation
+    data = saved(noise(0), kind, exif=exif)
+    assert opened(picture_of(data)).tobytes() == ImageOps.exif_transpose(Image.open(BytesIO(data))).tobytes()
+
+
 def palette():
     image = Image.new("P", (4, 4), 1)
     image.putpalette([0, 0, 0, *RED])
@@ -70,6 +79,8 @@ def palette():
         (palette(), "GIF", {}, RED),
         (palette(), "PNG", {"transparency": 1}, WHITE),
         (Image.new("CMYK", (4, 4), (0, 255, 255, 0)), "JPEG", {}, RED),
+        (Image.new("CMYK", (4, 4), (0, 255, 255, 0)), "JPEG", {"icc_profile": b"damaged"}, RED),
+        (Image.new("RGB", (4, 4), RED), "PNG", {"exif": b"Exif\0\0damaged!"}, RED),
         (Image.new("RGBA", (4, 4), (0, 0, 0, 0)), "WEBP", {"lossless": True}, WHITE),
         (Image.new("RGBA", (4, 4), (*RED, 128)), "PNG", {}, (255, 127, 127)),
         (Image.new("LA", (4, 4), (0, 51)), "PNG", {}, (204,) * 3),

@@ -7,7 +7,7 @@ import time
 from base64 import b64decode
 from collections.abc import Iterator, Mapping
 from concurrent.futures import Future
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from http.client import HTTPException, IncompleteRead
 from io import BytesIO
 from pathlib import Path
@@ -18,7 +18,7 @@ from urllib.request import Request, urlopen
 
 import numpy as np
 import xxhash
-from PIL import ExifTags, Image, ImageCms, ImageOps
+from PIL import ExifTags, Image, ImageCms
 
 from coppice.data.files import BadRow
 from coppice.types import Picture
@@ -27,8 +27,10 @@ MAX_BYTES = 64 * 2**20
 MAX_PIXELS = 80_000_000
 FETCH_SECONDS = 60
 _FORMATS = ("PNG", "JPEG", "WEBP", "GIF", "BMP", "TIFF", "AVIF", "PPM")
-_QUARTER_TURNS = (5, 6, 7, 8)  # EXIF's orientations that swap width and height
+_TURNS = "FLIP_LEFT_RIGHT ROTATE_180 FLIP_TOP_BOTTOM TRANSPOSE ROTATE_270 TRANSVERSE ROTATE_90"
+_UPRIGHT, _FIRST_SIDEWAYS = dict(enumerate(_TURNS.split(), 2)), 5  # by EXIF's orientation
 _TOO_MANY_PIXELS = f"an image has over {MAX_PIXELS // 10**6} million pixels. Scale it down."
+_users_images = threading.Lock()  # rows may share one, which Pillow decodes when it is first used
 _given_up: dict[str, float] = {}  # server -> until when, so that each of its rows does not wait in turn
 
 
@@ -44,28 +46,28 @@ def picture_of(value: Any, folder: Path = Path()) -> Picture:
             image.verify()  # its checksums tell as much as decoding it, far sooner
         else:
             image.draft(None, (1, 1))
-            image.load()
+            _as_seen(image)
     return Picture(xxhash.xxh3_128_hexdigest(data), data)
 
 
 def opened(picture: Picture) -> Image.Image:
     """Upright and in RGB, with anything transparent on white. Of an animation, the first frame."""
     with _decoding():
-        image = _header(picture.data)
-        _orientation(image)
-        return _as_seen(image)
+        return _as_seen(_header(picture.data))
 
 
 def size_of(picture: Picture) -> tuple[int, int]:
     """The width and height of `opened(picture)`, without decoding it."""
     image = _header(picture.data)
-    turned = image.format != "TIFF" and _orientation(image) in _QUARTER_TURNS  # Pillow turns a TIFF itself
-    return (image.height, image.width) if turned else image.size
+    return (image.height, image.width) if _orientation(image) >= _FIRST_SIDEWAYS else image.size
 
 
-def _orientation(image: Image.Image) -> Any:
-    """As the header gives it, which Pillow then remembers. PNG's own method would decode the file."""
-    return Image.Image.getexif(image).get(ExifTags.Base.Orientation)
+def _orientation(image: Image.Image) -> int:
+    """As the header gives it. A viewer ignores damaged EXIF, and Pillow turns a TIFF itself."""
+    with suppress(Exception):
+        found = Image.Image.getexif(image).get(ExifTags.Base.Orientation)  # PNG's own would decode the file
+        return found if found in _UPRIGHT and image.format != "TIFF" else 1
+    return 1
 
 
 def _header(data: bytes) -> Image.Image:
@@ -88,7 +90,8 @@ def _decoding() -> Iterator[None]:
 
 
 def _as_seen(image: Image.Image) -> Image.Image:
-    image = ImageOps.exif_transpose(image)
+    if turn := _UPRIGHT.get(_orientation(image)):
+        image = image.transpose(Image.Transpose[turn])
     if image.mode[0] in "IF":  # converting would turn all levels above 255 white
         levels = np.nan_to_num(np.asarray(image, np.float32))
         scales = {"F": (1, 255, 65535), "I": (255, 65535)}.get(image.mode, (65535,))
@@ -96,7 +99,8 @@ def _as_seen(image: Image.Image) -> Image.Image:
         image = Image.fromarray((levels * (255 / white)).clip(0).round().astype(np.uint8))
     elif image.mode == "CMYK" and (profile := image.info.get("icc_profile")):
         screen = ImageCms.createProfile("sRGB")
-        image = ImageCms.profileToProfile(image, BytesIO(profile), screen, outputMode="RGB") or image
+        with suppress(ImageCms.PyCMSError):
+            image = ImageCms.profileToProfile(image, BytesIO(profile), screen, outputMode="RGB") or image
     elif image.has_transparency_data:
         image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
     image = image.convert("RGB")
@@ -118,7 +122,9 @@ def _bytes_of(value: Any, folder: Path) -> bytes:
         if value.width * value.height > MAX_PIXELS:
             raise BadRow(_TOO_MANY_PIXELS)
         with _decoding():
-            _as_seen(value).save(saved := BytesIO(), "PNG", compress_level=1)
+            with _users_images:
+                image = _as_seen(value)
+            image.save(saved := BytesIO(), "PNG", compress_level=1)
         return saved.getvalue()
     if not isinstance(value, str | os.PathLike):
         raise BadRow("an image is not a path, a URL, a data URI, bytes or a PIL image. Give one of those.")
