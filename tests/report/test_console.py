@@ -1,3 +1,5 @@
+import sys
+
 import pytest
 
 from coppice.report import Console, validation_metrics
@@ -23,9 +25,21 @@ def plain_stream(monkeypatch):
 
 
 @pytest.fixture
-def terminal(monkeypatch, plain_stream):
+def notebook(monkeypatch, plain_stream):
     monkeypatch.setenv("FORCE_COLOR", "1")
     monkeypatch.setenv("TERM", "xterm")
+
+
+@pytest.fixture
+def terminal(monkeypatch, capsys, notebook):
+    monkeypatch.setattr(type(sys.stderr), "isatty", lambda stream: stream is sys.stderr)
+
+
+def test_a_notebook_gets_no_bars(capsys, notebook):
+    with Console() as console:
+        console.begin(5)
+        console.step(1, {})
+    assert capsys.readouterr().err == "step 1/5\n"
 
 
 def test_without_a_terminal_a_run_is_plain_lines_on_stderr(capsys):

@@ -52,7 +52,11 @@ class Console:
     """Results go to stdout and the rest to stderr, always as text: never as markup or terminal escapes."""
 
     def __init__(self) -> None:
-        self._out = rich.console.Console(stderr=True, soft_wrap=True, force_jupyter=False)
+        # A notebook asks for colour as a terminal does, but cannot redraw bars.
+        bars = None if sys.stderr.isatty() else False
+        self._out = rich.console.Console(
+            stderr=True, soft_wrap=True, force_jupyter=False, force_interactive=bars
+        )
         self._bars = Progress(
             TextColumn("{task.description}", markup=False),
             BarColumn(),
