@@ -15,7 +15,7 @@ from coppice.config import load_recipe
 from coppice.envs import Step
 from coppice.errors import InputError, RunError
 from coppice.generate import Request
-from coppice.generate.vllm import VllmSampling
+from coppice.generate.vllm import SLICE_STEPS, VllmSampling
 from coppice.report import Console
 from coppice.runtime import choice, merged
 from coppice.runtime.vllm import _obstacle
@@ -179,17 +179,14 @@ def test_after_an_update_in_flight_no_new_reply_reads_old_keys_and_values(engine
 
 
 @pytest.mark.xdist_group("many processes")
-@pytest.mark.parametrize(
-    "overrides",
-    [[*layout(2), LORA % "false"], ["cluster.gpus_per_node=3", APART % 2]],
-    ids=["beside", "apart"],
-)
-def test_g1_a_sampler_on_two_devices_gets_each_update(engine, model, overrides):
-    if 0 < torch.cuda.device_count() < 3:
-        pytest.skip("needs three GPUs")
-    model(grpo={"val_at_end": False})
-    result = run("run", *VLLM, SPLIT, *overrides, "policy.generation.max_new_tokens=34")
+@pytest.mark.parametrize("overrides", [[SPLIT, LORA % "false"], [APART % 1]], ids=["split", "apart"])
+def test_g1_samplers_on_workers_get_each_update(engine, model, overrides):
+    if torch.cuda.device_count() == 1:
+        pytest.skip("needs two GPUs")
+    model(grpo={"val_at_start": False, "val_at_end": False, "num_generations_per_prompt": 2})
+    result = run("run", *VLLM, *layout(2), *overrides, f"policy.generation.max_new_tokens={SLICE_STEPS + 2}")
     assert len(errors(result)) == 3
+    assert min(x["train/grad_norm"] for x in result.metrics[:2]) > 0
     assert max(errors(result)) < CLOSE
 
 
