@@ -7,7 +7,9 @@ So a length is the sum of four waits: its mean is about half the limit, and a fe
 
 import random
 from dataclasses import dataclass
+from itertools import count, islice, product
 from pathlib import Path
+from string import ascii_lowercase
 
 SETTINGS = """hidden_size intermediate_size num_hidden_layers num_attention_heads num_key_value_heads
     vocab_size tie_word_embeddings""".split()  # noqa: SIM905
@@ -20,11 +22,19 @@ SHAPES = {
 STAGES = 4
 # Tied embeddings give a step back the same logit as a step on. Each stage is larger, so that it is rarer.
 GROWTH = 8
-START, END = "w0", "<end>"  # the first token and the last
+BALLAST = 32
+END = "<|endoftext|>"  # the last token. A prompt ends with the first, " a"
 TEMPLATE = (
-    "{% for m in messages %}{{ m.content }} {% if m.role == 'assistant' %}<end> {% endif %}{% endfor %}"
-    "{% if add_generation_prompt %}w0 {% endif %}"
+    "{% for m in messages %}{{ m.content }}{% if m.role == 'assistant' %}<|endoftext|>{% endif %}{% endfor %}"
+    "{% if add_generation_prompt %} a{% endif %}"
 )
+SYMBOLS = ["Ġ", *ascii_lowercase]  # Ġ is a byte-level tokenizer's space
+
+
+def words(shape: str) -> list[str]:
+    """a, b, ..., aa, ab, ... After a space, each is one token."""
+    every = ("".join(letters) for size in count(1) for letters in product(ascii_lowercase, repeat=size))
+    return list(islice(every, SHAPES[shape][5] - len(SYMBOLS) - 1))
 
 
 @dataclass(frozen=True)
@@ -38,27 +48,23 @@ class Job:
     lora: bool = False
 
     def questions(self) -> list[str]:
-        draw = random.Random(0)
-        words = [f"w{number}" for number in range(1, SHAPES[self.shape][5] - 1)]
-        return [
-            " ".join(draw.choices(words, k=self.prompt_tokens - 1)) for _ in range(self.prompts * self.steps)
-        ]
+        draw, known = random.Random(0), words(self.shape)
+        texts = (draw.choices(known, k=self.prompt_tokens - 1) for _ in range(self.prompts * self.steps))
+        return [" " + " ".join(text) for text in texts]
 
 
 def build(job: Job, folder: Path) -> dict:
     """Save the model and its tokenizer. Returns the sizes that the limits are worked out from."""
     import torch
-    from tokenizers import Tokenizer, models, pre_tokenizers
-    from transformers import AutoModelForCausalLM, PreTrainedTokenizerFast, Qwen2Config
+    from transformers import AutoModelForCausalLM, Qwen2Config, Qwen2Tokenizer
 
-    settings = dict(zip(SETTINGS, SHAPES[job.shape], strict=True))
-    end = settings["vocab_size"] - 1
-    core = Tokenizer(models.WordLevel({f"w{number}": number for number in range(end)} | {END: end}, START))
-    core.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
-    tokenizer = PreTrainedTokenizerFast(
-        tokenizer_object=core, eos_token=END, pad_token=END, chat_template=TEMPLATE
+    settings, spaced = (
+        dict(zip(SETTINGS, SHAPES[job.shape], strict=True)),
+        [f"Ġ{x}" for x in words(job.shape)],
     )
-    tokenizer.save_pretrained(folder)
+    end, vocabulary = settings["vocab_size"] - 1, {x: at for at, x in enumerate([*spaced, *SYMBOLS, END])}
+    merges = [(word[:-1], word[-1]) for word in spaced]
+    Qwen2Tokenizer(vocab=vocabulary, merges=merges, chat_template=TEMPLATE).save_pretrained(folder)
     config = Qwen2Config(**settings, eos_token_id=end, pad_token_id=end, max_position_embeddings=32768)
     torch.manual_seed(0)
     with torch.device("cuda" if torch.cuda.is_available() else "cpu"), torch.no_grad():
@@ -87,9 +93,11 @@ def _add_stages(model, chance: float) -> None:
     for table in (model.model.embed_tokens.weight, model.lm_head.weight):
         table[end], table[:, :marks] = 0, vectors[stage]
     for layer in model.model.layers:
-        layer.self_attn.o_proj.weight[:marks] = layer.mlp.down_proj.weight[:marks] = 0
-    sizes = []
-    hook = model.model.norm.register_forward_pre_hook(lambda _, x: sizes.append(x[0].float().square().mean()))
-    model.model(torch.randint(end, (4, 256)))
-    hook.remove()
-    model.model.norm.weight[:marks] = values * sizes[0].sqrt()
+        layer.self_attn.o_proj.weight[: marks + 1] = layer.mlp.down_proj.weight[: marks + 1] = 0
+    norm, last, sizes = model.model.norm, model.model.layers[-1].self_attn, []
+    with norm.register_forward_pre_hook(lambda _, x: sizes.append(x[0].float().square().mean().sqrt())):
+        model.model(torch.randint(end, (4, 256)))
+    # The last layer adds a large constant, so that the final norm divides by the same at every token.
+    last.v_proj.weight[0], last.v_proj.bias[0] = 0, 1
+    last.o_proj.weight[marks, 0] = BALLAST * sizes[0] * len(norm.weight) ** 0.5
+    norm.weight[:], norm.weight[marks], norm.weight[:marks] = BALLAST, 0, values * BALLAST * sizes[0]

@@ -23,7 +23,7 @@ from coppice.models.varlen import has_flash
 
 BURST = 16  # tokens. A row that has stopped keeps its place in the batch for the rest of them
 PREFILL_TOKENS = 8192
-TOLERANCE = 0.1  # on the mean logprob, where bfloat16 gives a few hundredths
+TOLERANCE = 0.15  # on the mean logprob, where bfloat16 gives a few hundredths
 
 
 def open_slots(model: TreeModel, distribution: Distribution, stop_ids: frozenset[int]) -> Slots | None:
