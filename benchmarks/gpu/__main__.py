@@ -11,6 +11,7 @@ import subprocess
 import sys
 import tempfile
 import time
+import traceback
 from dataclasses import asdict, replace
 from pathlib import Path
 from xml.etree import ElementTree
@@ -19,7 +20,7 @@ from benchmarks.gpu import figures, models, trainers
 from benchmarks.gpu.models import Job
 
 ROOT = Path(__file__).parents[2]
-SECONDS, TEST_SECONDS = 570, 150
+SECONDS, PART_SECONDS = 570, 200
 # By importance, as what does not fit the time is left out.
 JOBS = {
     "1.5B": Job("1.5B"),
@@ -36,13 +37,28 @@ def tiny(job: Job) -> Job:
 
 def alone(deadline: float, function, *arguments) -> dict:
     """Its result from a new process, or under "error" why there is none."""
-    if (seconds := deadline - time.monotonic()) <= 0:
+    if (seconds := min(deadline - time.monotonic(), PART_SECONDS)) <= 0:
         return {"error": "no time was left"}
-    with multiprocessing.get_context("spawn").Pool(1) as pool:
-        try:
-            return pool.apply_async(function, arguments).get(seconds)
-        except Exception as error:
-            return {"error": repr(error)[:500]}
+    context = multiprocessing.get_context("spawn")
+    receiver, sender = context.Pipe(duplex=False)
+    process = context.Process(target=_send, args=(sender, function, arguments))
+    process.start()
+    sender.close()
+    try:
+        return receiver.recv() if receiver.poll(seconds) else {"error": f"it took over {seconds:.0f} seconds"}
+    except EOFError:
+        return {"error": "its process died"}
+    finally:
+        process.kill()
+        process.join()
+
+
+def _send(sender, function, arguments) -> None:
+    try:
+        sender.send(function(*arguments))
+    except Exception as error:
+        traceback.print_exc()
+        sender.send({"error": repr(error)[:500]})
 
 
 def run_tests(folder: Path) -> dict:
@@ -60,7 +76,7 @@ def run_tests(folder: Path) -> dict:
         f"--junitxml={report}",
     ]
     try:
-        status = subprocess.run(command, cwd=ROOT, timeout=TEST_SECONDS).returncode
+        status = subprocess.run(command, cwd=ROOT, timeout=PART_SECONDS).returncode
         suite = next(ElementTree.parse(report).iter("testsuite"))
     except (subprocess.TimeoutExpired, OSError) as error:
         return {"error": repr(error)}

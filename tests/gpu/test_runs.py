@@ -7,6 +7,7 @@ from transformers import Qwen2Config
 import coppice
 from benchmarks.gpu.models import SETTINGS, SHAPES
 from coppice.config import load_recipe
+from coppice.errors import InputError
 from coppice.generate import Request
 from coppice.models.distribution import Distribution
 from coppice.runtime.memory import plan_memory
@@ -78,6 +79,13 @@ def test_the_plan_follows_the_free_memory_but_not_small_changes_in_it(planned):
     for plan in (idle, shared):
         assert plan.state_bytes + plan.cache_bytes + plan.activation_bytes < 0.9 * plan.device_bytes
     assert idle.cache_bytes > 28672 * 32 * (128 + 16 * 512)  # a step of 512 replies, all at once
+
+
+def test_models_that_cannot_fit_are_refused_and_vllm_gets_no_cache_of_ours(planned):
+    planned("1.5B", CARD).require_room(torch.device("cuda"))
+    with pytest.raises(InputError, match=r"would take 168 GB of a GPU that has about 86 free.*lora_cfg"):
+        planned("7B", CARD).require_room(torch.device("cuda"))
+    assert planned("1.5B", CARD, "policy.generation.backend=vllm").sampler_bytes == 0
 
 
 def test_the_plan_for_7b_with_lora_has_room_for_16384_tokens(planned):

@@ -43,6 +43,7 @@ class LocalSampler:
         """With `resumed`, the policy is as that folder has it."""
         self.config, self._models, self.device = config, models, pick_device()
         self.memory = memory or plan_memory(config, models, self.device, training)
+        self.memory.require_room(self.device)
         self.model = self._load("policy", training, resumed)
         self.distribution = distribution_of(config)
         self.notes = _notes(config, self.model)

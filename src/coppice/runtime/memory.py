@@ -14,7 +14,7 @@ import torch
 
 from coppice.config import Config
 from coppice.config.placement import GENERATION, TRAIN, Placement
-from coppice.errors import RunError
+from coppice.errors import InputError, RunError
 from coppice.models import fast
 from coppice.models.loading import compute_dtype, count_parameters
 from coppice.runtime.specs import Models
@@ -41,6 +41,14 @@ class MemoryPlan:
     forward_tokens: int
     sampler_bytes: int  # what a sampler on this GPU keeps through training: its cache and its weights
 
+    def require_room(self, device: torch.device) -> None:
+        if device.type != "cpu" and self.state_bytes > self.device_bytes:
+            need = (
+                f"{self.state_bytes / 1e9:.0f} GB of a GPU that has about {self.device_bytes / 1e9:.0f} free"
+            )
+            remedy = "Turn on lora_cfg or cpu_offload here, raise cluster.gpus_per_node, or free the GPU."
+            raise InputError.at("policy.dtensor_cfg", f"the models would take {need}. {remedy}")
+
 
 def plan_memory(
     config: Config,
@@ -51,10 +59,11 @@ def plan_memory(
     sharers: int = 1,
 ) -> MemoryPlan:
     """For a device that trains, or else one that samples. On a CPU, `sharers` workers divide the memory."""
-    policy, model_config, state = config.policy, models["policy"].config, 0
+    policy, model_config = config.policy, models["policy"].config
     role = TRAIN if training else placement.host_of(GENERATION)
     ranks, itemsize = placement.count(TRAIN) if training else 1, compute_dtype(policy, device).itemsize
     counts = {name: count_parameters(spec.settings, spec.config) for name, spec in models.items()}
+    parameters, state = counts["policy"][0], 0
     for name, (weights, adapters) in counts.items():
         if name.startswith("env."):
             state += 4 * weights * (placement.host_of(name) == role)
@@ -63,8 +72,12 @@ def plan_memory(
         elif device.type == "cpu" or not models[name].settings.cpu_offload:
             copies = 1 if name == "teacher" else 4 + (name == "policy" and config.uses_reference)
             state += 4 * (weights + 4 * adapters if adapters else weights * copies) // ranks
-    if ranks > 1 and not config.supervised and placement.host_of(GENERATION) == TRAIN:
-        state += 4 * counts["policy"][0]  # in bfloat16 too, as sampling packs a second copy
+    uses_vllm = device.type != "cpu" and policy.generation.backend == "vllm"  # which sleeps through training
+    samples = not (config.supervised or uses_vllm) and placement.host_of(GENERATION) == role
+    if samples and ranks > 1:
+        state += 4 * parameters  # in bfloat16 too, as sampling packs a second copy
+    elif samples and device.type != "cpu" and placement.host_of(TRAIN) == role:
+        state += itemsize * parameters  # that second copy
     context = min(x.parallel_sizes[1] for x in config.trained_models.values()) if training else 1
     per_token, least = (
         _activation_bytes(model_config.get_text_config(), itemsize, device, checkpointing) // context
@@ -77,9 +90,7 @@ def plan_memory(
         cache = cache or total / 8
         activations = min(SHARDED_CPU_BYTES, total / 4) if ranks > 1 else CPU_ACTIVATION_BYTES
     else:
-        total, rounded = free_bytes(device), itemsize * counts["policy"][0]
-        samples = not config.supervised and placement.host_of(GENERATION) == role
-        state += rounded * (samples and ranks == 1)  # the sampler's copy of the weights
+        total, rounded = free_bytes(device), itemsize * parameters
         room = max((1 - GPU_SPARE) * total - state, 0)
         # The cache leaves room for the longest sequence, or for what episodes keep between their turns.
         cache = cache or (max(min(room / 2, room - least * longest), 0) if training else room / 1.5)
@@ -91,7 +102,7 @@ def plan_memory(
     forward_tokens = CPU_FORWARD_TOKENS if device.type == "cpu" and ranks == 1 else tokens
     train_tokens = min(tokens, policy.train_token_budget or tokens)
     return MemoryPlan(
-        parameters=counts["policy"][0],
+        parameters=parameters,
         state_bytes=state,
         activation_bytes=per_token * max(train_tokens, longest) if training else 0,
         cache_bytes=0 if config.supervised else int(cache),
@@ -131,5 +142,5 @@ def _activation_bytes(text: Any, itemsize: int, device: torch.device, checkpoint
     inner = getattr(text, "intermediate_size", None)
     layer = itemsize * (5 * width + 2 * (inner if isinstance(inner, int) else 4 * width))
     if device.type != "cpu":  # between products the states are float32, and each product rounds its own copy
-        itemsize, layer = 4, layer + 16 * width
+        itemsize, layer = 4, layer + 24 * width
     return layers * width * itemsize + 2 * layer if checkpointing else layers * layer
