@@ -5,22 +5,21 @@ Writes its results as JSON, after each part. Exits 1 if a test fails, a target i
 
 import argparse
 import json
-import multiprocessing
 import os
 import subprocess
 import sys
 import tempfile
 import time
-import traceback
 from dataclasses import asdict, replace
 from pathlib import Path
 from xml.etree import ElementTree
 
 from benchmarks.gpu import figures, models, trainers
 from benchmarks.gpu.models import Job
+from benchmarks.gpu.parts import PART_SECONDS, alone
 
 ROOT = Path(__file__).parents[2]
-SECONDS, PART_SECONDS = 570, 200
+SECONDS = 570
 # By importance, as what does not fit the time is left out.
 JOBS = {
     "1.5B": Job("1.5B"),
@@ -33,32 +32,6 @@ def tiny(job: Job) -> Job:
     return replace(
         job, shape="tiny", prompts=2, samples=4, prompt_tokens=12, new_tokens=24, steps=min(job.steps, 2)
     )
-
-
-def alone(deadline: float, function, *arguments) -> dict:
-    """Its result from a new process, or under "error" why there is none."""
-    if (seconds := min(deadline - time.monotonic(), PART_SECONDS)) <= 0:
-        return {"error": "no time was left"}
-    context = multiprocessing.get_context("spawn")
-    receiver, sender = context.Pipe(duplex=False)
-    process = context.Process(target=_send, args=(sender, function, arguments))
-    process.start()
-    sender.close()
-    try:
-        return receiver.recv() if receiver.poll(seconds) else {"error": f"it took over {seconds:.0f} seconds"}
-    except EOFError:
-        return {"error": "its process died"}
-    finally:
-        process.kill()
-        process.join()
-
-
-def _send(sender, function, arguments) -> None:
-    try:
-        sender.send(function(*arguments))
-    except Exception as error:
-        traceback.print_exc()
-        sender.send({"error": repr(error)[:500]})
 
 
 def run_tests(folder: Path) -> dict:

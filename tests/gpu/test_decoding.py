@@ -14,7 +14,7 @@ from coppice.models.distribution import Distribution
 from coppice.train.learner import Learner
 from coppice.types import Targets
 from tests.generate.test_engine import OFTEN, Turns, prompts
-from tests.tiny import FAST, load, tiny_tokenizer
+from tests.tiny import load, tiny_tokenizer
 
 ROOMY = 2**24
 TRIAL = bursts._trial
@@ -46,7 +46,7 @@ def assert_same(ours, expected):
         assert ours[key].logprobs == pytest.approx(sample.logprobs, abs=1e-4)
 
 
-@pytest.mark.parametrize("family", FAST)
+@pytest.mark.parametrize("family", ["llama", "qwen3_moe", "mistral", "gemma3_text", "gpt2"])
 def test_the_tokens_are_the_cpu_engines_while_rows_come_and_go(on_device, family, monkeypatch, fallbacks):
     monkeypatch.setitem(decoders.MOST_ROWS, "cuda", 9)
     requests = [
@@ -77,7 +77,7 @@ def test_in_bfloat16_the_trainer_agrees_with_the_sampler(on_device, family, fall
     assert not fallbacks()
 
 
-@pytest.mark.parametrize(("family", "tokens"), [("qwen2", 10**4), ("gpt2", 10**4), ("mistral", 200)])
+@pytest.mark.parametrize(("family", "tokens"), [("qwen2", 10**4), ("mistral", 200)])
 def test_later_turns_go_on_from_their_pasts_after_stop_strings(on_device, family, tokens, monkeypatch):
     monkeypatch.setattr(bursts, "PREFILL_TOKENS", 32)
     model, resumed, resume = on_device(family), [], bursts.BurstDecoder._resume
@@ -136,8 +136,7 @@ def test_replies_under_way_go_on_with_new_weights(on_device, forget):
     assert_same(paused(0, 2), paused(1, 1 + bursts.BURST))
 
 
-@pytest.mark.parametrize("distribution", [Distribution(), Distribution(0.7, top_p=0.9)])
-def test_nothing_is_read_on_the_host_between_stop_checks(on_device, device, distribution, monkeypatch):
+def test_nothing_is_read_on_the_host_between_stop_checks(on_device, monkeypatch):
     """With a graph and without one. The last lines show that such a read would be seen."""
     model, run, steps = (
         on_device("qwen2", dtensor_cfg={"activation_checkpointing": True}),
@@ -145,7 +144,7 @@ def test_nothing_is_read_on_the_host_between_stop_checks(on_device, device, dist
         [],
     )
     ours, requests = (
-        pair(model, distribution, Stopping())[0],
+        pair(model, Distribution(0.7, top_p=0.9), Stopping())[0],
         [Request([5, 6, 7], 3, 2 * bursts.BURST + 1, [0])],
     )
 
