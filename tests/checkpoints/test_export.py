@@ -9,9 +9,10 @@ import torch
 from transformers import AutoTokenizer
 
 import coppice
+from coppice.models.saving import probe, probe_gap
 from coppice.runtime.local import LocalRuntime
 from tests.runs import hashed, weights
-from tests.tiny import END, FAMILIES, load_stock, save_tiny_model
+from tests.tiny import END, FAMILIES, load, load_stock, save_tiny_model
 
 TOKENS = [[5, 99, 200, 17, 17, 31, 8, 250, 3, 77]]
 PLAIN = f"""
@@ -128,3 +129,10 @@ def test_what_cannot_be_exported_is_refused_and_nothing_is_left(recipe, command,
     os.truncate(step / "model.safetensors", 10)
     assert "damaged: model.safetensors" in command("export", "results/grpo", "out")[2]
     assert sorted(os.listdir()) == before
+
+
+@pytest.mark.parametrize(("tokens", "error", "passes"), [(1, 0.01, True), (2, 0.01, False), (1, 0.1, False)])
+def test_the_check_allows_more_rounding_at_one_token_only(tiny_model, tokens, error, passes):
+    expected = torch.tensor(probe(load(tiny_model))).view(8, 8)
+    expected[:tokens] += error
+    assert (probe_gap(tiny_model, expected.flatten().tolist()) is None) == passes

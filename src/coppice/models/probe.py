@@ -17,6 +17,7 @@ from coppice.models.vision import Sight, as_rows, tower_parameters
 from coppice.types import ImageToken
 
 TOLERANCE = 2e-3  # on float32 logprobs, where rounding gives about 1e-4 in a deep model
+ONE_TOKEN = 25  # times that, at a token whose huge activations cancel: SmolVLM has one
 PROBE_WINDOW = 5
 TAIL = 4
 
@@ -77,7 +78,7 @@ class _PictureTrial:
         fast.sight, gaps = self.sight, {}
         for both_ways in (False, True):
             self.sight.both_ways = both_ways
-            gaps[both_ways] = _gap(_outputs(fast, self.paths, 2**20), self.expected)
+            gaps[both_ways] = gap_between(_outputs(fast, self.paths, 2**20), self.expected)
         self.sight.both_ways = gaps[True] < gaps[False]
         return gaps[self.sight.both_ways]
 
@@ -101,8 +102,10 @@ def _outputs(model: LanguageModel, paths: list[Path], budget: int) -> torch.Tens
     return torch.stack([found[index] for index in range(len(paths))])
 
 
-def _gap(found: torch.Tensor, expected: torch.Tensor) -> float:
-    return (found - expected).abs().max().item()
+def gap_between(found: torch.Tensor, expected: torch.Tensor) -> float:
+    """The largest difference between [..., tokens, outputs], with more allowed at any one token."""
+    worst, second = (found - expected).abs().amax(-1).flatten().topk(2).values
+    return second.maximum(worst / ONE_TOKEN).item()
 
 
 def _known_obstacle(config: Any, max_length: int) -> str | None:
@@ -133,7 +136,7 @@ def _mismatch(module: Any, trial: _PictureTrial | None) -> str | None:
         try:
             decoder_of(module).set_attn_implementation(IMPLEMENTATION)
             fast = TreeModel(module, torch.float32)
-            gap = _gap(_outputs(fast, paths, TRUNK_SAVING + 2 * TAIL), expected)
+            gap = gap_between(_outputs(fast, paths, TRUNK_SAVING + 2 * TAIL), expected)
             gap += trial.gap(fast) if trial else 0
         except Exception as error:  # an architecture that does not fit can fail in any way
             return str(error) if isinstance(error, NotImplementedError) else f"it raised {error!r} on a tree"

@@ -10,7 +10,7 @@ from transformers import GenerationConfig
 from coppice.models.language_model import LanguageModel, StockModel, saved_as_scorer
 from coppice.models.loading import load_module, stored_config
 from coppice.models.lora import save_adapters
-from coppice.models.probe import TOLERANCE
+from coppice.models.probe import TOLERANCE, gap_between
 from coppice.models.tree import Path
 
 # Stored checkpoints hold logprobs of these, so they stay as they are.
@@ -73,5 +73,5 @@ def probe(model: LanguageModel) -> list[float]:
 def probe_gap(folder: pathlib.Path, expected: Sequence[float]) -> float | None:
     """How far plain transformers' model in `folder` is from a probe, if by more than rounding."""
     found = probe(StockModel(load_saved(folder), torch.float32, ""))
-    gap = (torch.tensor(found) - torch.tensor(expected)).abs().max().item()
+    gap = gap_between(*torch.tensor([found, expected]).view(2, len(_PROBE_TOKENS), -1))
     return None if gap < TOLERANCE else gap
