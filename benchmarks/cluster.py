@@ -13,7 +13,7 @@ from pathlib import Path
 from statistics import fmean
 
 from benchmarks import host
-from benchmarks.grpo.workloads import Job, reward
+from benchmarks.grpo.workloads import Job, Workload, reward
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 STEP, TRAINING = "timing/train/total_step_time", ("policy_and_reference_logprobs", "policy_training")
@@ -55,7 +55,7 @@ def steps(data: str, shape: tuple[int, int, int], overrides: list[str], env: dic
             "checkpointing.enabled=false",
             f"logger.log_dir='{folder}'",
         ]
-        rows = [{"input": text} for text in Job(model, data, "gsm8k-192", prompts, 8, count).questions()]
+        rows = [{"input": text} for text in Job(Workload(0, prompts=prompts), data, count).questions()]
         return coppice.run(
             "grpo", model=model, train=rows, reward=scored, overrides=fixed + overrides
         ).metrics

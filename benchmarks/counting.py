@@ -62,7 +62,7 @@ def main() -> None:
     others = random.Random(2).sample(held, len(held))
     mixed = [row | {"image": other["image"]} for row, other in zip(held, others, strict=True)]
     shuffled = coppice.evaluate("grpo", model=str(result.model_path), validation=mixed, **task)
-    chance, blind = 1 / len(COUNTS), shuffled.metrics["validation/accuracy"]
+    chance, blind = 1 / len(COUNTS), shuffled.score
     error = max(step.get("train/token_mult_prob_error", 1) for step in result.metrics)
     print(f"{before=:.3f}, {after=:.3f}, shuffled={blind:.3f}, {chance=:.3f}, sampler {error=:.6f}")
     sys.exit(int(after < before + 0.2 or blind > chance + 0.1))

@@ -1,7 +1,8 @@
 """Whole GRPO steps on a CPU, Coppice against TRL: python -m benchmarks.grpo gsm8k_train.jsonl
 
 The data is GSM8K's training set, one object a line with `question` and `answer`. Needs the `benchmark` extra
-and an idle machine. Exits 1 if Coppice misses a workload's target or takes more memory than TRL.
+and an idle machine. For `--workloads pictures` it is Geometry3K's problems, with `image` and
+`problem_text`. Exits 1 if Coppice misses a workload's target or takes more memory than TRL.
 """
 
 import argparse
@@ -13,7 +14,7 @@ from pathlib import Path
 from benchmarks import host
 from benchmarks.grpo import models, with_coppice, with_trl
 from benchmarks.grpo.with_trl import Settings
-from benchmarks.grpo.workloads import WORKLOADS, Job, Result, needed_operations
+from benchmarks.grpo.workloads import MAIN, VARIED, WORKLOADS, Job, Result, needed_operations
 
 CANDIDATES = [
     Settings(1),
@@ -27,10 +28,9 @@ CANDIDATES = [
 def options() -> argparse.Namespace:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.grpo", description=__doc__)
     parser.add_argument("data")
-    parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
-    parser.add_argument("--workloads", nargs="+", choices=WORKLOADS, default=list(WORKLOADS))
-    parser.add_argument("--prompts", type=int, default=4)
-    parser.add_argument("--samples", type=int, default=8)
+    parser.add_argument("--workloads", nargs="+", choices=[*WORKLOADS, "varied"], default=list(MAIN))
+    for name, kind in (("model", str), ("prompts", int), ("samples", int)):
+        parser.add_argument(f"--{name}", type=kind, help="in place of the workload's own")
     parser.add_argument("--steps", type=int, default=2)
     parser.add_argument("--folder", type=Path, default=Path("results/benchmark"), help="for models it makes")
     parser.add_argument("--short", action="store_true", help="for tuning: one step, and Coppice alone")
@@ -43,9 +43,11 @@ def options() -> argparse.Namespace:
 def best_settings(job: Job) -> Settings:
     """TRL's fastest way to sample and its fastest way to train, on one step of one prompt."""
     results = {}
-    for settings in (each for each in CANDIDATES if job.samples % each.micro_batch == 0):
+    for settings in (each for each in CANDIDATES if job.work.samples % each.micro_batch == 0):
         try:
-            results[settings] = host.alone(with_trl.run, replace(job, prompts=1, steps=1), settings)
+            results[settings] = host.alone(
+                with_trl.run, replace(job, work=replace(job.work, prompts=1), steps=1), settings
+            )
             report(f"  trying TRL, {settings}", results[settings])
         except Exception as error:  # such as running out of memory
             print(f"  trying TRL, {settings}: failed with {error!r}", flush=True)
@@ -58,9 +60,9 @@ def best_settings(job: Job) -> Settings:
 
 def report(name: str, result: Result) -> None:
     print(
-        f"{name}: {result.ms_per_token:.1f} ms a token (sampling {result.sampling_ms:.1f}, the rest "
-        f"{result.training_ms:.1f}), {result.generated_tokens} tokens in {result.turns} replies, "
-        f"{result.peak_gb:.2f} GB",
+        f"{name}: {result.seconds:.1f} s, {result.ms_per_token:.1f} ms a token "
+        f"(sampling {result.sampling_ms:.1f}, the rest {result.training_ms:.1f}), "
+        f"{result.generated_tokens} tokens in {result.turns} replies, {result.peak_gb:.2f} GB",
         flush=True,
     )
 
@@ -70,24 +72,26 @@ def main() -> None:
     chosen, peak = options(), host.alone(host.product_peak)
     print(f"{host.alone(host.describe, 'trl')}; matrix products peak at {peak / 1e9:.0f} GFLOP/s", flush=True)
     missed = False
-    for name in chosen.workloads:
-        steps = 1 if chosen.short else chosen.steps
-        job = Job(chosen.model, chosen.data, name, chosen.prompts, chosen.samples, steps)
-        if WORKLOADS[name].reward_model:
-            job = replace(job, reward_model=host.alone(models.reward_model, job.model, chosen.folder))
-        if job.tools:
-            job = replace(job, model=host.alone(models.tool_caller, job.model, chosen.folder))
+    given = {name: value for name in ("model", "prompts", "samples") if (value := getattr(chosen, name))}
+    for name in (name for each in chosen.workloads for name in (VARIED if each == "varied" else [each])):
+        work = replace(WORKLOADS[name], **given)
+        if work.tools:
+            work = replace(work, model=host.alone(models.tool_caller, work.model, chosen.folder))
+        scorer = host.alone(models.reward_model, work.model, chosen.folder) if work.reward_model else None
+        job = Job(work, chosen.data, 1 if chosen.short else chosen.steps, scorer)
         ours = host.alone(with_coppice.run, job)
         report(f"{name}, Coppice", ours)
-        if not (job.tools or job.reward_model):
-            share = host.alone(needed_operations, job.model, ours) / ours.seconds / peak
+        if name in MAIN and not work.same_examples:
+            share = host.alone(needed_operations, work.model, ours) / ours.seconds / peak
             print(f"{name}: {share:.0%} of the matrix-product peak", flush=True)
         if chosen.short:
             continue
         settings = Settings(chosen.trl_micro_batch) if chosen.trl_micro_batch else best_settings(job)
         theirs = host.alone(with_trl.run, job, settings)
         report(f"{name}, TRL, {settings}", theirs)
-        ratio, target = theirs.ms_per_token / ours.ms_per_token, WORKLOADS[name].target
+        ratio, target = theirs.ms_per_token / ours.ms_per_token, work.target
+        if job.pictures:  # which cost the same however long the replies are
+            ratio = theirs.seconds / ours.seconds
         memory = ours.peak_gb / theirs.peak_gb
         print(
             f"{name}: {ratio:.2f}x TRL's speed (target {target}x) in {memory:.0%} of its memory", flush=True

@@ -1,34 +1,44 @@
 """A benchmark job through `coppice.run`."""
 
+import json
 import tempfile
 
 from benchmarks.grpo import shop
-from benchmarks.grpo.workloads import KL_PENALTY, LEARNING_RATE, Job, Result, reward
+from benchmarks.grpo.workloads import LEARNING_RATE, LORA_RANK, PROCESSOR, Job, Result, reward
 from benchmarks.host import peak_gb
 
 
 def run(job: Job) -> Result:
     import coppice
 
+    work = job.work
     env = [f"env.python.tools=[{','.join(f'{shop.__name__}:{x.__name__}' for x in job.tools)}]"] * bool(
         job.tools
     )
     if job.reward_model:
         env = [f"env.reward_model.model_name='{job.reward_model}'", "data.default.env_name=reward_model"]
+    rows = [{"input": text} for text in job.questions()]
+    if job.pictures:
+        rows = [row | {"image": file} for row, file in zip(rows, job.pictures, strict=True)]
+        env = [f"policy.tokenizer.processor_kwargs.{name}={value}" for name, value in PROCESSOR.items()]
     with tempfile.TemporaryDirectory() as folder:
         steps = coppice.run(
             "grpo",
-            model=job.model,
-            train=[{"input": text} for text in job.questions()],
+            model=work.model,
+            train=rows,
             reward=None if job.reward_model else reward,
             overrides=[
-                f"grpo.num_prompts_per_step={job.prompts}",
-                f"grpo.num_generations_per_prompt={job.samples}",
+                f"grpo.num_prompts_per_step={work.prompts}",
+                f"grpo.num_generations_per_prompt={work.samples}",
                 f"grpo.max_num_steps={job.steps}",
-                f"loss_fn.reference_policy_kl_penalty={KL_PENALTY}",
+                f"loss_fn.reference_policy_kl_penalty={work.kl_penalty}",
                 f"policy.optimizer.kwargs.lr={LEARNING_RATE}",
-                f"policy.generation.max_new_tokens={job.new_tokens}",
-                "policy.max_total_sequence_length=4096",
+                f"policy.generation.max_new_tokens={work.new_tokens}",
+                f"policy.max_total_sequence_length={1024 if work.plain else 8192}",
+                f"policy.generation.top_p={work.top_p}",
+                f"policy.generation.stop_strings={json.dumps(work.stop_string and [work.stop_string])}",
+                f"policy.dtensor_cfg.lora_cfg={{enabled: {work.lora}, dim: {LORA_RANK}}}",
+                f"policy.train_global_batch_size={work.prompts * work.samples // work.updates}",
                 "policy.precision=float32",
                 "data.shuffle=false",
                 "checkpointing.enabled=false",
@@ -44,8 +54,8 @@ def run(job: Job) -> Result:
     return Result(
         seconds=total("timing/train/total_step_time"),
         generation_seconds=total("timing/train/generation"),
-        generated_tokens=round(total("train/mean_gen_tokens_per_sample") * job.prompts * job.samples),
-        prompt_tokens=round(total("train/mean_prompt_length") * job.prompts),
+        generated_tokens=round(total("train/mean_gen_tokens_per_sample") * work.prompts * work.samples),
+        prompt_tokens=round(total("train/mean_prompt_length") * work.prompts),
         turns=round(total("train/total_turns")),
         peak_gb=peak_gb(),
     )

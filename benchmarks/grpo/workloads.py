@@ -8,56 +8,97 @@ from pathlib import Path
 from benchmarks.grpo import shop
 
 LEARNING_RATE = 1e-6
-KL_PENALTY = 0.01
+LORA_RANK = 8
+SMALL, LARGER = (f"HuggingFaceTB/SmolLM2-{size}-Instruct" for size in ("135M", "360M"))
 
 
 @dataclass(frozen=True)
 class Workload:
     new_tokens: int
-    target: float  # times TRL's speed
+    target: float = 2.5  # times TRL's speed
+    model: str = SMALL
+    prompts: int = 4
+    samples: int = 8
     examples: int = 0  # worked examples before each question
+    same_examples: bool = False
     tools: bool = False
     reward_model: bool = False
+    pictures: bool = False
+    plain: bool = False  # the model has no chat template
+    kl_penalty: float = 0.01
+    top_p: float = 1.0
+    stop_string: str | None = None
+    lora: bool = False
+    updates: int = 1
 
 
-WORKLOADS = {
-    "gsm8k-192": Workload(192, 2.5),
-    "gsm8k-448": Workload(448, 2.5),
-    "six-shot-32": Workload(32, 9, examples=6),
-    "reward-model": Workload(192, 2.5, reward_model=True),
-    "tools": Workload(64, 4, tools=True),
+MAIN = {
+    "gsm8k-192": Workload(192, 3),
+    "gsm8k-448": Workload(448, 3),
+    "six-shot-32": Workload(32, 12, examples=6),
+    "same-six-shot-32": Workload(32, 20, examples=6, same_examples=True),
 }
+VARIED = {
+    "360m": Workload(96, model=LARGER, prompts=2),
+    "gpt2": Workload(96, model="openai-community/gpt2", prompts=2, plain=True),
+    "2-samples": Workload(96, prompts=8, samples=2),
+    "16-samples": Workload(96, prompts=1, samples=16),
+    "64-samples": Workload(32, prompts=1, samples=64),
+    "16-tokens": Workload(16, prompts=2),
+    "1024-tokens": Workload(1024, prompts=1),
+    "4000-token-prompt": Workload(32, prompts=1, samples=4, examples=22),
+    "no-kl": Workload(96, prompts=2, kl_penalty=0),
+    "top-p": Workload(96, prompts=2, top_p=0.9),
+    "stop-string": Workload(96, prompts=2, stop_string="\n\n"),
+    "lora": Workload(96, prompts=2, lora=True),
+    "4-updates": Workload(96, prompts=2, updates=4),
+}
+WORKLOADS = {
+    **MAIN,
+    **VARIED,
+    "reward-model": Workload(192, reward_model=True),
+    "tools": Workload(64, 4, prompts=2, tools=True),
+    "pictures": Workload(64, 6, "HuggingFaceTB/SmolVLM-256M-Instruct", pictures=True),
+}
+# Else SmolVLM cuts each picture into 13 to 17 tiles, which TRL would encode for every reply.
+PROCESSOR = {"do_image_splitting": False}
 
 
 @dataclass(frozen=True)
 class Job:
-    model: str
+    work: Workload
     data: str
-    workload: str
-    prompts: int
-    samples: int
     steps: int
     reward_model: str | None = None
 
     @property
     def tools(self) -> list:
-        return shop.TOOLS if WORKLOADS[self.workload].tools else []
+        return shop.TOOLS if self.work.tools else []
 
     @property
-    def new_tokens(self) -> int:
-        return WORKLOADS[self.workload].new_tokens
+    def pictures(self) -> list[str]:
+        """A file for each prompt, if the workload has them."""
+        rows = self._rows() if self.work.pictures else []
+        return [str(Path(self.data).resolve().parent / row["image"]) for row in rows]
 
     def questions(self) -> list[str]:
-        """One text for each prompt of the run. No two share a worked example."""
+        """One text for each prompt of the run."""
         if self.tools:
-            return [shop.question(2000 + 311 * number) for number in range(self.prompts * self.steps)]
-        rows = map(json.loads, Path(self.data).read_text(encoding="utf-8").splitlines())
-        texts = []
-        for _ in range(self.prompts * self.steps):
-            shots = [next(rows) for _ in range(WORKLOADS[self.workload].examples)]
+            return [shop.question(2000 + 311 * number) for number in range(self.work.prompts * self.steps)]
+        if self.pictures:
+            return [
+                f"{x['problem_text']} Describe the figure, then reason step by step." for x in self._rows()
+            ]
+        rows, size, texts = self._rows(), 1 + self.work.examples, []
+        for first in range(0, len(rows), size):
+            shots = rows[0 if self.work.same_examples else first :][: size - 1]
             worked = "".join(f"Question: {row['question']}\nAnswer: {row['answer']}\n\n" for row in shots)
-            texts.append(f"{worked}Question: {next(rows)['question']}\nAnswer:")
+            texts.append(f"{worked}Question: {rows[first + size - 1]['question']}\nAnswer:")
         return texts
+
+    def _rows(self) -> list[dict]:
+        lines = Path(self.data).read_text(encoding="utf-8").splitlines()
+        return [*map(json.loads, lines[: self.work.prompts * self.steps * (1 + self.work.examples)])]
 
 
 @dataclass(frozen=True)
