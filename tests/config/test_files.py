@@ -46,6 +46,7 @@ def test_a_recipe_saved_on_windows_reads_the_same(write, encoding):
 
 
 _DOUBLING = "a0: &a0 [x, x]\n" + "".join(f"a{n + 1}: &a{n + 1} [*a{n}, *a{n}]\n" for n in range(40))
+_TWICE = "grpo:\n  a0: x\n" + "".join(f"  a{n + 1}: ${{.a{n}}}${{grpo.a{n}}}\n" for n in range(40))
 BAD_FILES = {
     "indent": ("grpo:\n  seed: 1\n max_num_steps: 2\n", "line 3"),
     "tab": ("grpo:\n\tseed: 1\n", "tabs"),
@@ -64,6 +65,7 @@ BAD_FILES = {
     "large": ("#" * (MAX_BYTES + 1), "too large"),
     "deep": ("grpo: " + "[" * 99 + "]" * 99, "deep"),
     "doubling aliases": (_DOUBLING, "aliases"),
+    "doubling references": (_TWICE, "Write some values out"),
     "alias in its own anchor": ("grpo: &a {x: *a}", "aliases"),
 }
 

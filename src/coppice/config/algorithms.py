@@ -24,6 +24,7 @@ _READERS: dict[str, tuple[str, ...]] = {
     **dict.fromkeys(("env", "eval", "loss_fn"), SAMPLING),
     **dict.fromkeys(("value", "value_loss_fn"), ("ppo",)),
     "teacher": ("distillation",),
+    "async_rl": ("grpo",),
     **{f"loss_fn.{name}": ("grpo", "ppo") for name in LossConfig.model_fields},
     **{f"loss_fn.{name}": ("distillation",) for name in DISTILLATION_KEYS},
 }
@@ -96,13 +97,21 @@ def foreign_keys(algorithm: str) -> dict[str, tuple[str, ...]]:
     return {key: readers for key, readers in _READERS.items() if algorithm not in readers}
 
 
+def controller_lag(tree: Tree) -> Any:
+    """The lag that `async_rl`, the block of NeMo RL's single-controller loop, asks for. None without it."""
+    lag = get(tree, path_of("async_rl.sampler.max_lookahead_versions"))
+    return 1 if lag is None and tree.get("async_rl") else lag
+
+
 def defaults_for(algorithm: str, written: Tree) -> dict[str, Any]:
     defaults = dict(DEFAULTS.get(algorithm, {}))
     if get(written, path_of("policy.optimizer.name")) not in (None, "torch.optim.AdamW"):
         defaults = {name: value for name, value in defaults.items() if not name.startswith(_ADAMW)}
     if get(written, path_of("loss_fn.use_cispo")):
         defaults.pop("loss_fn.ratio_clip_c", None)
-    if get(written, (algorithm, f"async_{algorithm}", "enabled")):
+    if lag := controller_lag(written) if algorithm == "grpo" else None:
+        defaults |= {"grpo.async_grpo.enabled": True, "grpo.async_grpo.max_trajectory_age_steps": lag}
+    if lag or get(written, (algorithm, f"async_{algorithm}", "enabled")):
         defaults["loss_fn.use_importance_sampling_correction"] = True
     if algorithm in SUPERVISED:
         metric = get(written, path_of("checkpointing.metric_name")) or "loss"

@@ -17,6 +17,9 @@ BACKEND_ONLY = {
         invalid_tool_call_strategy num_val_generations_per_prompt penalize_invalid_tool_call
         val_batch_size zero_variance_prompt_filtering""",
     "ppo": "batch_multiplier dynamic_sampling_max_gen_batches use_dynamic_sampling val_batch_size",
+    "async_rl": """diagnostics generation_fleet_health generation_router max_buffered_rollouts
+        max_inflight_prompts min_groups_for_streaming_train recompute_kv_cache_after_weight_updates
+        rollout_failure stall_watchdog""",
     "grpo.async_grpo": "max_generation_failures",
     "ppo.async_ppo": "drop_incomplete_targets_on_restore warmup_generation_lead_steps",
     "distillation": "val_batch_size",

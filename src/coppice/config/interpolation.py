@@ -1,6 +1,7 @@
 """Resolves `${...}`, and fills in the keys whose default is another key's value."""
 
 import operator
+import re
 from collections.abc import Callable
 from functools import partial, reduce
 from typing import Any
@@ -16,6 +17,8 @@ from coppice.config.schema import Config
 from coppice.config.tree import MISSING, KeyPath, Tree, get, key_of, leaves, merged, path_of, remove, within
 from coppice.errors import InputError, Problem
 
+MAX_REFERENCES = 10_000  # in one recipe, counting each as often as it is followed
+_REFERENCE = re.compile(r"\$\{\s*(\.*)([\w.-]+)\s*\}")
 _LENGTH = "${policy.max_total_sequence_length}"
 _REPLIES = "${mul:${grpo.num_prompts_per_step},${grpo.num_generations_per_prompt}}"
 _DECAY = "${policy.megatron_cfg.optimizer.weight_decay}"
@@ -64,7 +67,8 @@ def resolve(written: Tree, algorithm: str) -> tuple[Tree, set[str], list[Problem
 
 def interpolate(tree: Tree, defaults: Tree, derived: set[str]) -> list[Problem]:
     """Put plain values in place of `${...}`. Those that cannot be resolved are removed."""
-    context = _context(merged(defaults, tree))
+    _check_references(whole := merged(defaults, tree))
+    context = _context(whole)
     problems = []
     for path, value in list(leaves(tree)):
         if value == MISSING:
@@ -78,6 +82,21 @@ def interpolate(tree: Tree, defaults: Tree, derived: set[str]) -> list[Problem]:
                 if key_of(path) not in derived:  # otherwise the fault is reported at its source
                     problems.append(Problem(key_of(path), _explain(value, error)))
     return problems
+
+
+def _check_references(tree: Tree) -> None:
+    """Values that each name the last twice would take OmegaConf for ever. It reports circles itself."""
+    chains: list[tuple[KeyPath, ...]] = [((),)]
+    for chain in chains:
+        for path, value in leaves(get(tree, chain[-1]), chain[-1]):
+            for dots, key in _REFERENCE.findall(str(value)):
+                if (target := (path[: -len(dots)] if dots else ()) + path_of(key)) not in chain:
+                    chains.append((*chain, target))
+            if len(chains) > MAX_REFERENCES:
+                message = (
+                    f"the recipe's ${{...}} lead to over {MAX_REFERENCES:,} others. Write some values out."
+                )
+                raise InputError.at(key_of(path), message)
 
 
 def _drop_empty_headings(tree: Tree, defaults: Tree) -> None:

@@ -29,7 +29,7 @@ _DTENSOR, _MEGATRON, _GENERATION = "policy.dtensor_cfg", "policy.megatron_cfg", 
 _VLLM = f"{_GENERATION}.vllm_cfg"
 
 REFUSALS = [
-    *_rows("the single-controller loop", "async_rl"),
+    *_rows("taking groups out of order", "async_rl.sampler.name", "in_order"),
     *_rows("distillation from several teachers", "on_policy_distillation.enabled", False),
     *_rows("NeMo Gym", "grpo.invalid_tool_call_advantage grpo.malformed_thinking_advantage"),
     *_rows("NeMo Gym", "reward_penalties.penalize_duplicated_reasoning", False),
@@ -57,6 +57,7 @@ REFUSALS = [
 # The settings of those features, by block. They are accepted, because nothing reads them while it is off.
 DORMANT = {
     "": "on_policy_distillation",
+    "async_rl.sampler": "max_staleness_versions",
     "reward_penalties": "token_ids",
     "policy": "quant_batch_size quant_calib_data quant_calib_size quant_sequence_length",
     "policy.draft": "aux_layer_indices loss_weight model_name num_layers",

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 
+from coppice.config.algorithms import controller_lag
 from coppice.config.loss import LossConfig
 from coppice.config.metrics import logged_name, unknown_metric
 from coppice.config.policy import PolicyConfig
@@ -14,6 +15,7 @@ from coppice.errors import Problem
 RESTATED = {
     **dict.fromkeys(("grpo", "ppo"), "skip_reference_policy_logprobs_calculation"),
     "policy.generation": "val_temperature val_top_k val_top_p",
+    "async_rl.sampler": "max_lookahead_versions",
 }
 
 
@@ -254,6 +256,9 @@ def _schedule(policy: PolicyConfig) -> Iterator[Problem]:
 
 
 def _restatements(config: Config, tree: Tree) -> Iterator[Problem]:
+    if (lag := controller_lag(tree)) not in (None, config.asynchrony.max_trajectory_age_steps):
+        message = f"asks for a lag of {lag}, but grpo.async_grpo for another. Set either block to null."
+        yield Problem("async_rl", message)
     skip = f"{config.algorithm}.skip_reference_policy_logprobs_calculation"
     if get(tree, path_of(skip)) and config.loss_fn.reference_policy_kl_penalty:
         yield Problem(skip, f"loss_fn.reference_policy_kl_penalty needs those logprobs. Set {skip}=false")
