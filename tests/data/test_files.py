@@ -31,6 +31,7 @@ def contents(rows):
         ("a.csv", 'input,output\nAgent?,007\n"Half, é\nof one?",1/2'),
         ("a.csv", '\ufeff\r\nInput; OUTPUT\r\nAgent?;007\r\n;\r\n\r\n"Half, é\nof one?";1/2\r\n'),
         ("a.csv", 'input, output\nAgent?, 007\n"Half, é\nof one?", 1/2'),
+        ("a.csv.gz", gzip.compress('input,output\nAgent?,007\n"Half, é\nof one?",1/2'.encode(), mtime=0)),
         ("a.tsv", 'input\toutput\nAgent?\t007\n"Half, é\nof one?"\t1/2'),
     ],
 )
@@ -104,10 +105,36 @@ def test_a_broken_file_is_named_without_quoting_it(refusal, write, name, content
     assert "SECRET" not in message
 
 
-@pytest.mark.parametrize(("name", "content"), [("a.jsonl", '\n{"input": "%s"}'), ("a.csv", "input\n%s")])
-def test_a_row_over_the_size_limit_is_refused(refusal, write, monkeypatch, name, content):
+@pytest.mark.parametrize("ending", ["", ".gz"])
+@pytest.mark.parametrize(
+    ("name", "content"), [("a.jsonl", b'\n{"input": "%s"}'), ("a.csv", b"input\n%s"), ("a.txt", b"\n%s")]
+)
+def test_a_row_over_the_size_limit_is_refused(refusal, write, monkeypatch, name, content, ending):
     monkeypatch.setattr(files, "MAX_ROW_BYTES", 100)
-    assert f"{name} line 2 is over the limit" in refusal(data_path=write(name, content % ("x" * 100)))
+    saved = (gzip.compress if ending else bytes)(content % (b"x" * 101))
+    assert f"{name}{ending} line 2 is over the limit" in refusal(data_path=write(name + ending, saved))
+
+
+@pytest.mark.parametrize("ending", ["", ".gz"])
+def test_an_array_counts_by_its_size_when_unpacked(load, refusal, write, monkeypatch, ending):
+    name = write("a.json" + ending, (gzip.compress if ending else bytes)(json.dumps(ROWS * 99).encode()))
+    assert contents(load(data_path=name)) == ROWS * 99
+    monkeypatch.setattr(files, "MAX_JSON_ARRAY_BYTES", 1000)
+    assert "Write one object on each line" in refusal(data_path=name)
+
+
+@pytest.mark.parametrize(
+    ("content", "expected"),
+    [(b"{}" + b"x" * 10**6, "over 1,000,000"), ("{}".encode("utf-16-le"), "UTF-8")],
+    ids=range(2),
+)
+def test_a_prompt_file_that_is_huge_or_not_utf_8_is_refused(refusal, write, content, expected):
+    assert expected in refusal(data_path=write("a.jsonl", ROWS), system_prompt_file=write("p.txt", content))
+
+
+def test_a_role_may_have_capitals(load, write):
+    (prompt,) = load(data_path=write("a.jsonl", [{"messages": [{"role": "User ", "content": "q"}]}]))
+    assert prompt.messages == [{"role": "user", "content": "q"}]
 
 
 def test_many_bad_rows_make_a_short_message(refusal, write):

@@ -53,6 +53,17 @@ def test_the_rows_dropped_are_those_that_tokenising_all_would_drop(configure, ki
     ]
 
 
+@pytest.mark.parametrize("more", [{}, {"name": "Ada"}])
+def test_a_huge_row_is_dropped_without_being_tokenised(configure, chat, monkeypatch, more):
+    render, sizes = chat.render, []
+    monkeypatch.setattr(
+        chat, "render", lambda x, *args, **kw: sizes.append(len(str(x))) or render(x, *args, **kw)
+    )
+    rows = [{"messages": [{"role": "user", "content": text, **more}]} for text in ("x" * 1_000_001, "q")]
+    assert build_data(configure({}, length=160), chat, train=rows).train[0].dropped == {"too long": [1]}
+    assert max(sizes) < 1000
+
+
 def test_few_rows_are_tokenised_before_training(configure, monkeypatch):
     chat, rendered = trained("words"), []
     render = chat.render

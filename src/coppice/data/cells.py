@@ -86,8 +86,10 @@ def _from_sharegpt(turns: list[Any]) -> list[Message]:
 
 
 def _message(message: Any) -> Message:
-    if not isinstance(message, dict) or message.get("role") not in _ROLES:
+    if not isinstance(message, dict) or (role := str(message.get("role")).strip().lower()) not in _ROLES:
         raise BadRow("a message has no role, or an unknown one. Use system, user, assistant or tool.")
+    if role != message["role"]:
+        message = message | {"role": role}
     if message.get("function_call"):  # OpenAI's older form
         message = message | {"tool_calls": [{"type": "function", "function": message["function_call"]}]}
     if message.get("weight") not in (None, 0, 1):

@@ -17,6 +17,7 @@ from coppice.types import IMAGE_MARK, ImageToken, Message, Picture
 if TYPE_CHECKING:
     from coppice.data.vision import Vision
 
+MAX_TEXT_CHARACTERS = 1_000_000  # in a prompt file or a template
 STAND_IN = "\ue000\ue001"  # private characters, which no template treats specially
 _PICTURE, _QUOTED = "\ue000\ue002\ue000", "\ue000\ue003\ue000"  # a placeholder: the template's, or in a text
 _KEY = "policy.tokenizer"
@@ -278,9 +279,15 @@ def _adds_bos(tokenizer: Any) -> bool:
 def read_text(path: str, key: str) -> str:
     """A template or prompt file that the recipe names at `key`."""
     try:
-        return Path(os.path.expanduser(path)).read_text(encoding="utf-8-sig")
+        with open(os.path.expanduser(path), encoding="utf-8-sig") as file:
+            text = file.read(MAX_TEXT_CHARACTERS + 1)
     except OSError as error:
         message = f"cannot read {path}: {error.strerror} (the working directory is {Path.cwd()})."
         raise InputError.at(key, message) from error
     except UnicodeDecodeError as error:
         raise InputError.at(key, f"{path} is not UTF-8 text. Save it as UTF-8.") from error
+    if "\0" in text:  # as in UTF-16 without a byte-order mark
+        raise InputError.at(key, f"{path} is not UTF-8 text. Save it as UTF-8.")
+    if len(text) > MAX_TEXT_CHARACTERS:
+        raise InputError.at(key, f"{path} has over {MAX_TEXT_CHARACTERS:,} characters. Is it a data file?")
+    return text

@@ -5,7 +5,6 @@ import gzip
 import hashlib
 import os
 import re
-import shutil
 import tempfile
 import weakref
 import zlib
@@ -105,35 +104,34 @@ class _TextFile(_File):
     def __init__(self, path: Path, kind: str) -> None:
         super().__init__(path)
         self._offsets = array("q")
-        if path.suffix.lower() == ".gz":
-            self._path = self._scratch()
-            with gzip.open(path) as packed, self._path.open("wb") as plain:
-                shutil.copyfileobj(packed, plain)
-        with self._path.open("rb") as file:
+        with _opened(path, "rb") as file:
             start = file.read(4096)
         if b"\0" in start:
             raise BadSource(f"{self.label} is not UTF-8 text. Save it as UTF-8.")
         if kind in ("csv", "tsv"):
-            self._copy(_csv_rows(self._path, self.label))
+            self._copy(_csv_rows(path, self.label))
         elif kind == "txt":
-            with self._path.open(encoding="utf-8-sig") as text:
-                self._copy((n, {"text": line.rstrip("\n")}) for n, line in enumerate(text, 1) if line.strip())
+            with _opened(path, "rt", encoding="utf-8-sig") as text:
+                lines = enumerate(_lines(text, self.label), 1)
+                self._copy((n, {"text": line.rstrip("\n")}) for n, line in lines if line.strip())
         elif start.removeprefix(BOM_UTF8).lstrip().startswith(b"["):
             self.unit = "row"
-            self._copy(enumerate(_json_array(self._path, self.label), 1))
+            self._copy(enumerate(_json_array(path, self.label), 1))
         elif kind == "json" and _SQUAD.match(start.removeprefix(BOM_UTF8)):
             self.unit = "article"
-            self._copy(enumerate(_json_array(self._path, self.label)["data"], 1))
+            self._copy(enumerate(_json_array(path, self.label)["data"], 1))
         else:
+            if _packed(path):
+                self._path = self._scratch()
+                with gzip.open(path) as packed, self._path.open("wb") as plain:
+                    plain.writelines(_lines(packed, self.label))
             self._index(len(BOM_UTF8) * start.startswith(BOM_UTF8))
 
     def _index(self, offset: int) -> None:
         self.numbers = numbers = array("q")
         with self._path.open("rb", buffering=_BUFFER_BYTES) as file:
             file.seek(offset)
-            for number, line in enumerate(iter(partial(file.readline, MAX_ROW_BYTES + 1), b""), 1):
-                if len(line) > MAX_ROW_BYTES:
-                    raise BadSource(_too_big(f"{self.label} line {number}"))
+            for number, line in enumerate(_lines(file, self.label), 1):
                 if not line.isspace():
                     self._offsets.append(offset)
                     numbers.append(number)
@@ -162,6 +160,22 @@ class _TextFile(_File):
             return _parse(file.readline(MAX_ROW_BYTES))
 
 
+def _packed(path: Path) -> bool:
+    return path.suffix.lower() == ".gz"
+
+
+def _opened(path: Path, mode: str, **text: Any) -> Any:
+    return gzip.open(path, mode, **text) if _packed(path) else path.open(mode, **text)
+
+
+def _lines(file: Any, label: str) -> Iterator[Any]:
+    """Of one that is too long, no more than the limit is read."""
+    for number, line in enumerate(iter(partial(file.readline, MAX_ROW_BYTES + 1), file.read(0)), 1):
+        if len(line) > MAX_ROW_BYTES:
+            raise BadSource(_too_big(f"{label} line {number}"))
+        yield line
+
+
 def _too_big(where: str) -> str:
     return f"{where} is over the limit of {MAX_ROW_BYTES // 2**20} MB for one row. Remove or shorten it."
 
@@ -178,10 +192,13 @@ def _parse(line: bytes) -> Row | BadRow:
 
 
 def _json_array(path: Path, label: str) -> Any:
-    if path.stat().st_size > MAX_JSON_ARRAY_BYTES:
-        raise BadSource(f"{label} is one JSON array of over 1 GB. Write one object on each line.")
     try:
-        return from_json(path.read_bytes().removeprefix(BOM_UTF8))
+        with _opened(path, "rb") as file:
+            file.seek(MAX_JSON_ARRAY_BYTES)
+            if file.read(1):
+                raise BadSource(f"{label} is one JSON array of over 1 GB. Write one object on each line.")
+            file.seek(0)
+            return from_json(file.read().removeprefix(BOM_UTF8))
     except ValueError as error:
         raise BadSource(f"{label} is not valid JSON in UTF-8: {error}. Correct it there.") from error
 
@@ -189,11 +206,12 @@ def _json_array(path: Path, label: str) -> Any:
 def _csv_rows(path: Path, label: str) -> Iterator[tuple[int, dict[str, str]]]:
     """Every cell stays text, so that 007 and 1/2 arrive as written."""
     csv.field_size_limit(max(csv.field_size_limit(), MAX_ROW_BYTES))
-    with path.open(encoding="utf-8-sig", newline="") as file:
-        first = next((line for line in file if line.strip()), "")
+    with _opened(path, "rt", encoding="utf-8-sig", newline="") as file:
+        first = next((line for line in _lines(file, label) if line.strip()), "")
         delimiter = max(",;\t", key=first.count)
         file.seek(0)
-        reader = csv.reader(file, delimiter=delimiter, skipinitialspace=f"{delimiter} " in first, strict=True)
+        spaced = f"{delimiter} " in first
+        reader = csv.reader(_lines(file, label), delimiter=delimiter, skipinitialspace=spaced, strict=True)
         header: list[str] = []
         number = 1
         try:

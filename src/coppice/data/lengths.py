@@ -22,6 +22,8 @@ from coppice.data.parts import pictures_in
 
 _PROBED_ROWS = 32
 _REMEMBERED_WORDS = 400_000
+# Tokenising takes 150 bytes of memory for each character. Text beyond both of these is too long without it.
+_HOPELESS_CHARACTERS, _HOPELESS_PER_TOKEN = 1_000_000, 64
 
 
 class LengthCheck:
@@ -29,6 +31,7 @@ class LengthCheck:
 
     def __init__(self, chat: Chat, count: Callable[[Example], int], limit: int) -> None:
         self._count, self._limit = count, limit
+        self._hopeless = max(_HOPELESS_CHARACTERS, _HOPELESS_PER_TOKEN * limit)
         self._words, self._vision = _WordTokens(chat), chat.vision
         self._overheads: dict[tuple[str, ...], int] = {}
         self._probes_left = _PROBED_ROWS
@@ -43,6 +46,8 @@ class LengthCheck:
         if isinstance(prompt, str):
             roles, text = ("user",), prompt
         elif example.tools or any(len(turn) != 2 or turn.get("content") is None for turn in prompt):
+            if sum(len(turn.get("content") or "") for turn in prompt) > self._hopeless:
+                return False
             return self._clear_with_pictures(example) or self._count(example) < self._limit
         else:
             roles, text = tuple(turn["role"] for turn in prompt), " ".join(turn["content"] for turn in prompt)
@@ -51,6 +56,8 @@ class LengthCheck:
             raise BadRow(
                 f"the prompt is over the limit of {MAX_ROW_BYTES // 2**20} MB. Remove or shorten it."
             )
+        if len(text) > self._hopeless:
+            return False
         if not self._trusted:
             return self._count(example) < self._limit
 
