@@ -175,6 +175,24 @@ def test_a3_a_step_equals_distillation_written_out(recipe, tiny_model, teacher, 
     assert result.metrics[0]["train/loss"] == pytest.approx(loss.item(), rel=1e-4)
 
 
+def test_ppos_later_epochs_compare_with_the_weights_that_the_step_began_with(recipe, gradients):
+    """A threshold that nothing reaches makes the old logprobs come from a pass of their own."""
+    sections = {"policy": SGD, "data": {"validation": None}, "checkpointing": {"enabled": False}}
+    recipe("ppo", ppo={"max_num_steps": 1, "ppo_epochs": 2}, **sections)
+    assert run().metrics[0]["train/probs_ratio_max"] > 1.001
+    run("ppo.seq_logprob_error_threshold=100")
+    torch.testing.assert_close(gradients[:4], gradients[4:], atol=1e-6, rtol=1e-4)
+
+
+def test_a2_top_k_puts_no_kl_into_the_reward_of_the_starting_model(recipe):
+    ppo = {"max_num_steps": 1, "ppo_epochs": 1, "reward_scaling": {"enabled": False}}
+    ppo["adv_estimator"] = {"name": "raw_reward", "normalize_advantages": False}
+    loss = {"reference_policy_kl_penalty": 1, "use_kl_in_reward": True}
+    recipe("ppo", ppo=ppo, loss_fn=loss, policy={"generation": {"top_k": 2}}, data={"validation": None})
+    logged = rollouts(run())
+    assert [x["advantage"] for x in logged] == pytest.approx([x["reward"] for x in logged], abs=1e-5)
+
+
 WARM_UP = {"name": "torch.optim.lr_scheduler.LinearLR", "kwargs": {"start_factor": 0.1, "total_iters": 9}}
 LORA = {"dtensor_cfg": {"lora_cfg": {"enabled": True}}}
 RESUMED = {

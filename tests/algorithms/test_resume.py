@@ -68,6 +68,8 @@ def test_c1_stopped_after_each_step_in_turn_a_run_ends_with_the_same_bits(
     assert "Resuming from step 5" in capsys.readouterr().err
     assert os.listdir("logs") == ["exp_001"]
     assert steps_in() == steps_in("unbroken")
+    last = [Directory(name).checkpoints()[0].manifest for name in ("results/grpo", "unbroken")]
+    assert last[0].state == last[1].state
 
 
 @pytest.mark.parametrize("family", ["qwen3_moe", "gpt2", "gemma2"])
@@ -258,6 +260,18 @@ def test_c4_another_model_data_reward_or_maths_is_refused_with_each_change(recip
     assert "was 0.2, is now 0.3" in str(caught.value) and f"export {first.model_path}" in str(caught.value)
     assert (finished(first), os.listdir("logs")) == (logged, ["exp_001"])
     assert "holds a different run" in coppice.check("recipe.yaml")["errors"][0]["message"]
+
+
+def test_c4_each_setting_that_changes_an_update_makes_another_run(recipe):
+    recipe(grpo={"max_num_steps": 1}, data={"validation": None})
+    run()
+    changes = """data.shuffle=false grpo.seed=1 grpo.num_prompts_per_step=4 grpo.overlong_filtering=true
+        policy.generation.temperature=0.5 policy.generation.top_p=0.5 policy.generation.max_new_tokens=5
+        policy.optimizer.kwargs.lr=0.5 policy.max_grad_norm=3 policy.train_global_batch_size=4
+        policy.precision=bfloat16 policy.dtensor_cfg.lora_cfg.enabled=true"""
+    with pytest.raises(coppice.InputError) as caught:
+        run(*(overrides := changes.split()))
+    assert [x for x in overrides if f"\n  {x.partition('=')[0]}: was" not in str(caught.value)] == []
 
 
 def test_a_reward_counts_by_its_code_and_not_its_comments(recipe, command):

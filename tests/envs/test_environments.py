@@ -54,7 +54,7 @@ def test_any_scalar_is_a_reward(ask, value):
 
 
 @pytest.mark.parametrize("value", [None, float("nan"), float("inf"), [1.0], "1.0", np.ones(2), 10**400])
-def test_an_invalid_return_is_unscored_and_names_the_function_and_row(ask, value):
+def test_r4_an_invalid_return_is_unscored_and_names_the_function_and_row(ask, value):
     def judge():
         return value
 
@@ -65,7 +65,7 @@ def test_an_invalid_return_is_unscored_and_names_the_function_and_row(ask, value
 
 
 @pytest.mark.parametrize("error", [KeyError("level"), SystemExit("level"), TimeoutError("level")])
-def test_an_exception_is_unscored_and_says_where_it_came_from(ask, error):
+def test_r4_an_exception_is_unscored_and_says_where_it_came_from(ask, error):
     def plain():
         raise error
 
@@ -150,7 +150,7 @@ def test_leaving_cancels_what_is_unfinished(ask):
     assert all(future.cancelled() for future in futures)
 
 
-def test_a_right_answer_scores_from_any_thread_and_inside_an_event_loop(ask):
+def test_r1_a_right_answer_scores_from_any_thread_and_inside_an_event_loop(ask):
     def grade_once():
         with Environments({"e": EnvConfig()}) as envs:
             return ask(envs, "So 58.").result()

@@ -39,7 +39,7 @@ def rows(path):
         "答案是58",
     ],
 )
-def test_markup_does_not_hide_a_right_answer_and_the_answer_is_reported(reply):
+def test_r3_markup_does_not_hide_a_right_answer_and_the_answer_is_reported(reply):
     outcome = grade(reply, "58", [])
     assert (outcome.value, outcome.extracted) == (1, "58")
 
@@ -88,11 +88,11 @@ def test_gold_answers_work_as_people_write_them(gold, right, wrong):
         "<answer>57</answer><answer>58</answer>",
     ],
 )
-def test_no_answer_and_many_answers_earn_nothing(reply):
+def test_r5_no_answer_and_many_answers_earn_nothing(reply):
     assert score(reply) == 0
 
 
-def test_repeating_the_prompt_earns_nothing():
+def test_r5_repeating_the_prompt_earns_nothing():
     question = "What is 1 times 58?"
     assert score(question, question=question) == 0
     assert score(question, question=f"Think step by step. {question} Box the result.") == 0

@@ -74,7 +74,7 @@ def test_sampler_and_trainer_agree_while_rows_come_and_go(tiny_folder, family, m
         Distribution(1, 9, 0.8),
     ],
 )
-def test_frozen_weights_give_ratio_one_at_any_sampling_setting(tiny_model, sampling):
+def test_a1_a2_frozen_weights_give_ratio_one_at_any_sampling_setting(tiny_model, sampling):
     model, requests = load(tiny_model), [Request(text, 4, 20, [1]) for text in prompts([5, 9])]
     assert_trainer_agrees(model, requests, generate(model, requests, sampling), sampling)
 
@@ -147,7 +147,7 @@ def test_each_prompt_is_computed_once_and_no_finished_row_is_decoded(tiny_model)
     assert sum(computed) == 3 + 50 + 60 + sum(len(sample.tokens) - 1 for sample in samples.values())
 
 
-def test_a_cut_off_reply_keeps_its_tokens_and_a_lone_stop_token_is_a_reply(tiny_model):
+def test_t8_a_cut_off_reply_keeps_its_tokens_and_a_lone_stop_token_is_a_reply(tiny_model):
     model, requests = load(tiny_model), [Request(prompts([6])[0], 1, 9, [0])]
     cut = generate(model, requests, stopping=Stopping())[0, 0]
     assert (len(cut.tokens), cut.stop_reason) == (9, "length")

@@ -168,6 +168,22 @@ def test_dropout_acts_in_training_and_not_in_validation(supervised, position):
     assert second["train/loss"] == pytest.approx(first["validation/val_loss"], rel=1e-5)
 
 
+def test_each_step_draws_its_own_dropout(supervised):
+    """The rows are the same at each step, and after the first the weights stand still."""
+    halt = {
+        "name": "torch.optim.lr_scheduler.LinearLR",
+        "kwargs": {"start_factor": 1, "end_factor": 0, "total_iters": 1},
+    }
+    supervised(
+        "sft",
+        sft={"max_num_epochs": 3, "val_period": 0},
+        data={"shuffle": False, "validation": None},
+        policy={"scheduler": halt},
+    )
+    _, second, third = run(f"{LORA}={{dropout: 0.5}}", train=chats(4)).metrics
+    assert second["train/lr"] == 0 and second["train/loss"] != third["train/loss"]
+
+
 def test_an_export_names_a_base_that_is_gone_or_changed(supervised, tiny_model, tiny_folder, workdir):
     supervised("sft")
     base = shutil.copytree(tiny_model, workdir / "base")

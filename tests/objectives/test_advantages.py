@@ -18,7 +18,7 @@ def advantages(rewards, **keys):
     return group_advantages(group(rewards), config(**keys))
 
 
-def test_the_one_right_answer_in_sixteen_is_not_divided_by_its_siblings_zero_spread():
+def test_a4_the_one_right_answer_in_sixteen_is_not_divided_by_its_siblings_zero_spread():
     assert advantages([1.0] + [0.0] * 15) == pytest.approx([1.0] + [-math.sqrt(1 / 15)] * 15, rel=1e-5)
 
 
@@ -32,13 +32,13 @@ def test_without_leave_one_out_the_whole_group_is_the_comparison():
 
 
 @pytest.mark.parametrize("siblings", [[0.35] * 7, [0.35, 0.35, 0.1 + 0.25, 0.05 * 7, 0.7 / 2, 0.35, 0.35]])
-def test_rounding_in_equal_siblings_does_not_blow_up_the_odd_one_out(siblings):
+def test_a4_rounding_in_equal_siblings_does_not_blow_up_the_odd_one_out(siblings):
     assert advantages([*siblings, 0.95]) == pytest.approx([-1 / math.sqrt(7)] * 7 + [0.6], rel=1e-5)
 
 
 @pytest.mark.parametrize("leave_one_out", [True, False])
 @pytest.mark.parametrize("rewards", [[0.1] * 3, [0.1] * 7, [0.3, 0.1 + 0.2, 0.3], [-1e9 / 3] * 5, [0.7]])
-def test_equal_rewards_have_advantages_of_exactly_zero(rewards, leave_one_out):
+def test_a4_equal_rewards_have_advantages_of_exactly_zero(rewards, leave_one_out):
     assert advantages(rewards, leave_one_out=leave_one_out) == [0.0] * len(rewards)
 
 

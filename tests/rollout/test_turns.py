@@ -68,6 +68,15 @@ def test_t4_sampled_ids_are_kept_separators_come_once_and_observations_are_not_t
     assert (episode.sample.stop_reason, episode.out_of_turns) == ("stop_token", False)
 
 
+def test_an_episode_is_cut_off_if_any_of_its_replies_was():
+    session, replies = (
+        Scripted(Turn([turn("user", "o")]), Turn()),
+        [([7, 7], "length"), ([258], "stop_token")],
+    )
+    episode, _ = played(Chat(tiny_tokenizer()), session, replies, Limits(9, 2, 999))
+    assert (episode.turns, episode.sample.stop_reason) == ([2, 1], "length")
+
+
 @pytest.mark.parametrize(
     ("limits", "turns", "reason", "out"),
     [(Limits(2, 9, 999), 2, "stop_token", True), (Limits(9, 9, 60), 1, "length", False)],

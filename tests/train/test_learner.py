@@ -78,7 +78,7 @@ def test_bfloat16_products_leave_float32_weights_and_a_close_gradient(tiny_folde
     assert {parameter.dtype for parameter in model.module.parameters()} == {torch.float32}
 
 
-def test_packed_sequences_do_not_see_each_other(tiny_model):
+def test_t6_packed_sequences_do_not_see_each_other(tiny_model):
     learner = Learner(load(tiny_model), Distribution(), 4096, 4096)
     scored = Targets([200, 5, 6, 7, 8], [1, 2, 3, 4])
     (alone,) = learner.forward([scored])
