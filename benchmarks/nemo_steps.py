@@ -56,7 +56,7 @@ def shrunk(config, folder):
     policy = model | batch | {"hf_config_overrides": None, "max_total_sequence_length": 1024}
     sections = {
         "cluster": {"num_nodes": 1, "gpus_per_node": 1},
-        "checkpointing": {"enabled": False},
+        "checkpointing": {"enabled": False, "save_period": 1},
         "logger": {"_override_": True},
         "data": {"validation": None, "train": {"data_path": "train.jsonl"}, "max_input_seq_length": 900},
     }
