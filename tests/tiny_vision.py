@@ -87,6 +87,34 @@ def _llava(hf):
     return "llava", processor, {**SHAPE, "model_type": "llama"}, {"vision_config": tower}
 
 
+def _onevision(hf):
+    """It cuts a picture into tiles only if it is a conversation's one."""
+    tokenizer = _tokenizer({"image_token": "<image>", "video_token": "<video>"})
+    tokenizer.chat_template = TEMPLATE.replace("PICTURE", "<image>")
+    grids = {"image_grid_pinpoints": [[16, 32], [32, 16]]}
+    images = hf.LlavaOnevisionImageProcessorPil(size={"height": 16, "width": 16}, **grids)
+    tower = {**_VIT, "model_type": "siglip_vision_model"}
+    return "llava_onevision", (tokenizer, images), {**SHAPE, "model_type": "qwen2"}, {"vision_config": tower}
+
+
+def _paligemma(hf):
+    """Its processor adds text after a picture, and its token types mark a prefix that is read both ways."""
+    images = hf.SiglipImageProcessorPil(size={"height": 16, "width": 16}, image_seq_length=16)
+    template = TEMPLATE.replace("PICTURE", "<image>")
+    processor = hf.PaliGemmaProcessor(images, _tokenizer({"image_token": "<image>"}), template)
+    tower = {**_VIT, "model_type": "siglip_vision_model", "projection_dim": 32}
+    return "paligemma", processor, {**SHAPE, "model_type": "gemma"}, {"vision_config": tower}
+
+
+def _qwen3_5(hf):
+    _, parts, text, settings = _qwen3_vl(hf)
+    text["rope_parameters"]["partial_rotary_factor"] = 1.0
+    linear = {"key_head_dim": 8, "value_head_dim": 8, "num_key_heads": 2, "num_value_heads": 4}
+    text |= {f"linear_{name}": size for name, size in linear.items()}
+    del settings["vision_config"]["deepstack_visual_indexes"]
+    return "qwen3_5", parts, text | {"layer_types": ["linear_attention", "full_attention"]}, settings
+
+
 def save_tiny_vision_model(folder, family, **text_changes):
     import torch
     import transformers
@@ -95,7 +123,8 @@ def save_tiny_vision_model(folder, family, **text_changes):
     if isinstance(processor, tuple):
         tokenizer, images = processor
         tokenizer.save_pretrained(folder)
-        name = {"qwen2_5_vl": "Qwen2_5_VLProcessor", "qwen3_vl": "Qwen3VLProcessor"}[kind]
+        names = {"qwen2_5_vl": "Qwen2_5_VLProcessor", "llava_onevision": "LlavaOnevisionProcessor"}
+        name = names.get(kind, "Qwen3VLProcessor")
         stored = json.loads(images.to_json_string()) | {"processor_class": name}
         (folder / "preprocessor_config.json").write_text(json.dumps(stored))
     else:

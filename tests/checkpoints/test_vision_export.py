@@ -1,5 +1,6 @@
 """A trained vision-language model, as plain transformers and peft load it."""
 
+import shutil
 from pathlib import Path
 
 import pytest
@@ -53,6 +54,16 @@ def test_the_export_has_the_loss_that_training_went_on_from(supervised, vision_f
         coppice.export("results/sft/step_1", "adapter", adapter=True)
         model, processor = AutoPeftModel.from_pretrained("adapter"), AutoProcessor.from_pretrained("adapter")
         assert stock_loss(model, processor) == pytest.approx(second, rel=1e-5)
+
+
+def test_a_run_on_text_keeps_a_processor_that_it_did_not_load(supervised, vision_folder):
+    shutil.copytree(vision_folder("llava"), "words", ignore=shutil.ignore_patterns("processor_config.json"))
+    recipe = supervised("sft", data={"validation": None}, sft={"val_period": 0})
+    rows = [row | {"image": None} for row in ROWS]
+    coppice.run(recipe, model=vision_folder("llava"), train=rows, overrides=["policy.tokenizer.name=words"])
+    coppice.export("results/sft", "whole")
+    assert AutoProcessor.from_pretrained("whole").image_processor.crop_size.height == 16
+    assert "AutoModelForImageTextToText.from_pretrained" in Path("whole/README.md").read_text()
 
 
 def test_a_run_with_kept_features_resumes_to_the_bit(recipe, vision_folder):

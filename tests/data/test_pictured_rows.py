@@ -3,6 +3,7 @@
 import base64
 import json
 import random
+import re
 import shutil
 import zipfile
 from functools import cache
@@ -123,7 +124,8 @@ def test_options_name_the_column_and_folder_and_pictures_stay_before_the_prompt_
     options = {"image_key": "photo", "image_dir": "set", "prompt_file": write("ask.txt", "Q: {}!")}
     assert seen(load(data_path=name, **options)) == [("<image>Q: a!", [1])]
     notes = build_data(configure({"train": {"data_path": name}}), chat).notes
-    assert notes == ["rows (train): no row has an image. If photo holds them, set image_key."]
+    assert notes[0].startswith("No row has an image") and "freeze_vision_tower" in notes[0]
+    assert notes[1:] == ["rows (train): no row has an image. If photo holds them, set image_key."]
     with pytest.raises(InputError, match="has no column foto"):
         load(data_path=name, image_key="foto")
 
@@ -177,6 +179,26 @@ def test_pictures_that_nothing_would_see_are_refused(configure, chat, tiny_model
     chosen, rejected = build_data(configure(data, algorithm="dpo"), chat).train[0][0].sequences
     start = chosen.positions[0]
     assert chosen.tokens[:start] == rejected.tokens[:start] and min(chosen.tokens) < 0
+
+
+@pytest.mark.parametrize(
+    ("family", "settings", "lines"), [("onevision", {"num_image_tokens": 16}, [2]), ("paligemma", {}, [1, 2])]
+)
+def test_pictures_that_the_processor_would_lay_out_otherwise_are_refused(
+    vision_folder, configure, family, settings, lines
+):
+    chat = Chat.load(TokenizerConfig(name=str(vision_folder(family)), processor_kwargs=settings))
+    rows = [{"input": "a", "images": [png(0)] * count} for count in (1, 2, 0)]
+    with pytest.raises(InputError) as refused:
+        build_data(configure({}), chat, train=rows)
+    found = re.findall(r"row (\d): the model's processor lays out", str(refused.value))
+    assert found == list(map(str, lines))
+
+
+def test_a_mark_in_a_built_in_dataset_of_text_is_text(load, write):
+    rows = [{"problem": "What is an <image> element?", "answer": "1"}]
+    found = load(dataset_name="DeepScaler", data_path=write("rows.jsonl", rows))
+    assert seen(found) == [("What is an <image> element?", [])]
 
 
 def test_the_hash_follows_the_pictures_and_not_their_place(load, write):

@@ -1,6 +1,7 @@
 """Pictures on trees, against the stock model on what its processor makes."""
 
 import copy
+import weakref
 from dataclasses import replace
 from functools import cache
 
@@ -87,6 +88,25 @@ def test_a_model_that_cannot_use_trees_still_sees(vision_folder, family, monkeyp
     model, chat = check_against_stock(vision_folder(family), 99), load_seeing(vision_folder(family))[1]
     requests = [Request(chat.prompt_tokens(each), 2, 9, [0]) for each in conversations()]
     assert_trainer_agrees(model, requests, generate(model, requests), Distribution())
+
+
+def test_a_model_with_linear_attention_equals_the_stock_model(vision_folder):
+    assert not isinstance(check_against_stock(vision_folder("qwen3_5"), 99), TreeModel)
+
+
+def test_token_types_with_another_meaning_are_not_made_up(vision_folder):
+    model, _ = load_seeing(vision_folder("paligemma"))
+    assert model.sight is None and "token types" in model.blindness
+
+
+def test_what_is_kept_of_a_picture_does_not_hold_its_file(vision_folder):
+    model, chat = load_seeing(vision_folder("qwen3_vl"), freeze_vision_tower=True)
+    tokens = chat.prompt_tokens(conversations()[0])
+    with torch.no_grad():
+        model.view().show([tokens], [range(len(tokens))])
+    picture = weakref.ref(pictures_in(tokens)[0].picture)
+    del tokens
+    assert len(model.sight.kept) == 1 and picture() is None
 
 
 def test_activation_checkpointing_does_not_change_the_towers_gradient(vision_folder):

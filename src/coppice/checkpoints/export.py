@@ -91,7 +91,7 @@ def _card(checkpoint: Checkpoint, adapter: bool) -> str:
     task, head = (
         ("text-classification", "SequenceClassification") if scores else ("text-generation", "CausalLM")
     )
-    if sees := "processor_config.json" in checkpoint.model_files and not scores:
+    if sees := any(name.endswith("processor_config.json") for name in checkpoint.model_files) and not scores:
         task, head = "image-text-to-text", "" if adapter else "ImageTextToText"
     header = {
         "library_name": "peft" if adapter else "transformers",

@@ -237,14 +237,19 @@ def _load_tokenizer(name: str) -> Any:
     return tokenizer
 
 
-def _load_vision(settings: TokenizerSettings, tokenizer: Any) -> "tuple[Vision | None, str | None]":
-    """The processor, or why it cannot be loaded, which matters only once there is a picture."""
+def processor_files(name: str) -> list[Path]:
     from transformers.utils import cached_file
 
-    name, wanted, blind = settings.name or "", settings.processor_kwargs or {}, None
     files = ("preprocessor_config.json", "processor_config.json")
+    found = (cached_file(name, file, _raise_exceptions_for_missing_entries=False) for file in files)
+    return [Path(path) for path in found if path]
+
+
+def _load_vision(settings: TokenizerSettings, tokenizer: Any) -> "tuple[Vision | None, str | None]":
+    """The processor, or why it cannot be loaded, which matters only once there is a picture."""
+    name, wanted, blind = settings.name or "", settings.processor_kwargs or {}, None
     try:
-        if any(cached_file(name, file, _raise_exceptions_for_missing_entries=False) for file in files):
+        if processor_files(name):
             from coppice.data.vision import Vision
 
             return Vision.load(name, tokenizer, wanted), None

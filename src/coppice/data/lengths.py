@@ -81,6 +81,7 @@ class LengthCheck:
         pictures = pictures_in(messages)
         if not (self._vision and pictures) or any(x.get("images") for x in messages if x["role"] != "user"):
             return False
+        self._vision.check(len(pictures))
         most = self._count(replace(example, prompt=[x | {"images": ()} for x in messages]))
         return most + sum(map(self._vision.most_tokens, pictures)) < self._limit
 

@@ -95,6 +95,8 @@ class Reader:
             raise BadRow(f"has an image, but {self._blind}, or remove the images.")
         if not (vision and self._gallery) or self._blind:
             return
+        if self.entry.spec.hub_id and not (pictured or self.entry.spec.pictured):
+            return  # in a built-in dataset of text, a mark is text
         asked = "".join(
             message.get("content") or "" for message in messages if message["role"] != "assistant"
         )

@@ -20,6 +20,7 @@ from coppice.types import ImageToken, Picture
 _KEY = "policy.tokenizer.processor_kwargs"
 _PER_TOKEN = ("input_ids", "attention_mask", "token_type_ids", "mm_token_type_ids")
 _AROUND_A_PICTURE = 32  # the most tokens that a template writes there
+_TRIAL_SIZE = (64, 64)
 # These change no shape, and are most of the work.
 _SHAPE_ONLY = {"do_rescale": False, "do_normalize": False, "resample": Image.Resampling.NEAREST}
 # A processor checks its video processor against this class, and finds it by name only where torchvision is.
@@ -44,6 +45,7 @@ class Vision:
         self._by_size: dict[tuple[int, int], str] = {}
         self._texts: dict[str, str] = {}  # many sizes share one
         self._most: dict[Any, int] = {}  # by size, and by number of features
+        self._faithful: dict[int, bool] = {}  # by number of pictures
 
     @classmethod
     def load(cls, name: str, tokenizer: Any, settings: Mapping[str, Any]) -> Self:
@@ -54,7 +56,7 @@ class Vision:
         if "video_processor" in processor.get_attributes():
             video.settings = video.get_video_processor_dict(name)[0]
         vision = cls(_configured(processor, settings) if settings else processor)
-        vision._text_for((64, 64))
+        vision._text_for(_TRIAL_SIZE)
         return vision
 
     def inputs(self, picture: Picture) -> dict[str, Any]:
@@ -84,6 +86,7 @@ class Vision:
 
     def encode(self, texts: Sequence[str], pictures: Sequence[Picture]) -> list[int]:
         """A picture goes between each two texts. An image token in those stays an ordinary one."""
+        self.check(len(pictures))
         whole, standing = texts[0], [self.token_id] * texts[0].count(self._token)
         for picture, text in zip(pictures, texts[1:], strict=True):
             expanded = self.text(picture)
@@ -92,6 +95,23 @@ class Vision:
             standing += [ImageToken.of(picture, count)] * count + [self.token_id] * text.count(self._token)
         each = iter(standing)
         return [next(each) if token == self.token_id else token for token in self._encode(whole)]
+
+    def check(self, pictures: int) -> None:
+        """Each picture is processed alone and put into the text. Some processors would do otherwise."""
+        if (count := min(pictures, 2)) not in self._faithful:
+            made = self._shaped(_TRIAL_SIZE, count, add_special_tokens=False)["input_ids"][0]
+            self._faithful[count] = list(made) == self._encode(self._text_for(_TRIAL_SIZE) * count)
+        if not self._faithful[count]:
+            what, remedy = ("several images", "Keep one, or use") if count > 1 else ("an image", "Use")
+            raise BadRow(
+                f"the model's processor lays out {what} in a way of its own. {remedy} another model."
+            )
+
+    def marks_features_alone(self, name: str) -> bool:
+        """Whether the processor's token types of this name, if any, are 1 for features and otherwise 0."""
+        made = self._shaped(_TRIAL_SIZE)
+        marks = [int(token == self.token_id) for token in made["input_ids"][0]]
+        return name not in made or list(made[name][0]) == marks
 
     @property
     def settings(self) -> str:
@@ -102,19 +122,18 @@ class Vision:
 
     def _text_for(self, size: tuple[int, int]) -> str:
         if size not in self._by_size:
-            try:
-                made = self.processor(
-                    text=[self.placeholder],
-                    images=[[Image.new("RGB", size)]],
-                    return_text_replacement_offsets=True,
-                    **_SHAPE_ONLY,
-                )
-            except Exception as error:
-                reason = str(error).strip().partition("\n")[0].partition(", got")[0]
-                raise BadRow(f"the model's processor refuses an image ({reason}). Resize it.") from error
+            made = self._shaped(size, return_text_replacement_offsets=True)
             text = made["text_replacement_offsets"][0][0]["replacement"]
             self._by_size[size] = self._texts.setdefault(text, text)
         return self._by_size[size]
+
+    def _shaped(self, size: tuple[int, int], count: int = 1, **options: Any) -> Any:
+        images = [[Image.new("RGB", size)] * count]
+        try:
+            return self.processor(text=[self.placeholder * count], images=images, **options, **_SHAPE_ONLY)
+        except Exception as error:
+            reason = str(error).strip().partition("\n")[0].partition(", got")[0]
+            raise BadRow(f"the model's processor refuses an image ({reason}). Resize it.") from error
 
 
 def _configured(processor: Any, settings: Mapping[str, Any]) -> Any:
@@ -138,7 +157,7 @@ def _configured(processor: Any, settings: Mapping[str, Any]) -> Any:
         validate_typed_dict(images.valid_kwargs, changes)
         kept["image_processor"] = type(images).from_dict(images.to_dict() | changes)
         processor = type(processor).from_dict(kept | {name: settings[name] for name in own & settings.keys()})
-        processor(text=[processor.image_token], images=[[Image.new("RGB", (64, 64))]])
+        processor(text=[processor.image_token], images=[[Image.new("RGB", _TRIAL_SIZE)]])
     except Exception as error:
         reason = " ".join(str(error).split())[:300]
         raise InputError.at(_KEY, f"the processor fails with these ({reason}). Correct them.") from error

@@ -70,6 +70,7 @@ class LanguageModel(ABC):
         self.scores = is_scorer(type(module).__name__)  # its head gives one number, in place of logits
         self.adapters: Any = None  # peft's model around `module`, under LoRA
         self.processor: Any = None  # of pictures, to be saved with it
+        self.processor_files: dict[str, bytes] = {}  # in its place, where none could be loaded
         self.sight: Sight | None = None
         self.blindness = "it has no vision tower, or no processor"  # why it has no `sight`
 

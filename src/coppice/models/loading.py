@@ -13,6 +13,7 @@ from safetensors import SafetensorError
 from transformers import AutoConfig, AutoTokenizer
 
 from coppice.config import PolicyConfig
+from coppice.data.chat import processor_files
 from coppice.errors import InputError, Problem
 from coppice.models.language_model import LanguageModel, layers_of, saved_as_scorer
 from coppice.models.lora import (
@@ -168,6 +169,8 @@ def load_model(
     with layer_by_layer(module, device):
         model = wrap(module, compute_dtype(policy, device), policy.generation.max_model_len, vision)
     model.adapters, model.processor = adapters, vision and vision.processor
+    if has_tower(config) and not vision:  # servers want them even for text
+        model.processor_files = {path.name: path.read_bytes() for path in processor_files(policy.model_name)}
     if shrink:
         for layer in layers_of(module):
             own(layer.parameters(), device)

@@ -49,13 +49,15 @@ class _PictureTrial:
             tower.set_attn_implementation("sdpa")
         self.sight = sight = Sight(module, vision)
         picture = picture_of(Image.radial_gradient("L").resize((224, 56)))  # narrow, so that it has few tiles
+        if sight.type_name and not vision.marks_features_alone(sight.type_name):
+            raise RunError("its token types say more than where a picture's features go")
         ids = vision.expansion(picture)
         token = ImageToken.of(picture, ids.count(vision.token_id))
         with _counting(set(layers_of(module, tower=True)) - set(layers_of(module))) as sizes:
             encoded = sight.encode(picture)
         text = module.config.get_text_config()
         sight.cost = sum(sizes) / (token.count * text.num_hidden_layers * text.hidden_size)
-        sight.kept[picture] = as_rows(encoded)
+        sight.kept[picture.digest] = as_rows(encoded)
         shown = [token if each == vision.token_id else each for each in ids]
         self.paths = [Path([5, *shown, 6, x, 9], range(len(ids) + 1, len(ids) + 4)) for x in (7, 8)]
         tokens = torch.tensor([[5, *ids, 6, 7, 9]], device=module.device)

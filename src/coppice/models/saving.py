@@ -37,7 +37,7 @@ def save_model(
             eos_token_id=stop_token_ids,
             pad_token_id=tokenizer.pad_token_id,
         )
-        if not isinstance(text.eos_token_id, list) and stop_token_ids:
+        if not isinstance(getattr(text, "eos_token_id", None), list) and stop_token_ids:
             text.eos_token_id = stop_token_ids[0]
     if model.adapters:
         save_adapters(model.adapters, folder, gathered)
@@ -49,6 +49,8 @@ def save_model(
     if not model.scores:
         module.generation_config.save_pretrained(folder)
     (model.processor or tokenizer).save_pretrained(folder)
+    for name, content in model.processor_files.items():
+        (folder / name).write_bytes(content)
 
 
 def load_saved(folder: pathlib.Path) -> Any:

@@ -7,13 +7,12 @@ features become rows, one for each of its tokens, so that any part of a sequence
 import inspect
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
-from functools import lru_cache
 from itertools import accumulate
 from typing import Any
 
 import numpy as np
 import torch
-from cachetools import LRUCache
+from cachetools import LRUCache, cached
 from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves, tree_map
 from transformers.utils import ModelOutput
@@ -66,10 +65,11 @@ class Sight:
         self.both_ways = False  # whether a picture's tokens also see those of it that come later
         self.cost = 1.0  # what training keeps for a picture's token in the tower, against a text token
         self.trained = any(each.requires_grad for each in tower_parameters(module))
-        self.kept = LRUCache[Picture, Features](KEPT_BYTES, lambda x: sum(y.nbytes for y in tree_leaves(x)))
+        # By digest, as a picture would keep its file in memory.
+        self.kept = LRUCache[str, Features](KEPT_BYTES, lambda x: sum(y.nbytes for y in tree_leaves(x)))
         self.type_name = next((name for name in _TYPE_NAMES if name in _arguments(self._base.forward)), None)
         self._rope = getattr(self._base, "get_rope_index", None)
-        self._grid = lru_cache(4096)(self._read_grid)
+        self._grid = cached(LRUCache(4096), key=lambda picture: picture.digest)(self._read_grid)
 
     def encode(self, picture: Picture) -> Any:
         """The stock output of the tower."""
@@ -78,9 +78,9 @@ class Sight:
         return encoder(**tree_map(lambda x: x.to(self._base.device), inputs), return_dict=True)
 
     def features(self, token: ImageToken) -> Features:
-        if (picture := token.picture) in self.kept:
-            return tree_map(lambda rows: rows.to(self._base.device), self.kept[picture])
-        found = as_rows(self.encode(picture))
+        if (digest := token.picture.digest) in self.kept:
+            return tree_map(lambda rows: rows.to(self._base.device), self.kept[digest])
+        found = as_rows(self.encode(token.picture))
         if others := {len(rows) for rows in tree_leaves(found)} - {token.count}:
             raise RunError(
                 f"the processor gives a picture {token.count} tokens, and the model {min(others)}. "
@@ -88,7 +88,7 @@ class Sight:
             )
         if not self.trained:
             with torch.inference_mode(False):  # training will use what sampling has encoded
-                self.kept[picture] = tree_map(lambda rows: rows.to("cpu", copy=True), found)
+                self.kept[digest] = tree_map(lambda rows: rows.to("cpu", copy=True), found)
         return found
 
     def positions(self, tokens: Sequence[int]) -> np.ndarray:
