@@ -4,8 +4,10 @@ The kernels stand behind torch's own operators, so calls meet the real schemas, 
 ones refuse. A graph replays the recorded operations on the recorded tensors, as a real one does.
 """
 
+import gc
 from contextlib import ExitStack, contextmanager
 from itertools import pairwise
+from types import SimpleNamespace
 
 import torch
 from torch.overrides import TorchFunctionMode
@@ -103,7 +105,9 @@ class Graph:
     replays = 0
 
     @contextmanager
-    def capture(self, pool, capture_error_mode):
+    def capture(self, pool, stream, capture_error_mode):
+        assert not gc.isenabled(), "an old graph could be freed within this capture"
+        assert vars(stream).setdefault("pool", pool) is pool, "cuBLAS's workspace is in another pool"
         self.calls = []
         with no_host_reads(self.calls):
             yield
@@ -147,6 +151,7 @@ def gpu(monkeypatch):
     monkeypatch.setattr(torch.cuda, "CUDAGraph", Graph)
     monkeypatch.setattr(torch.cuda, "graph", Graph.capture)
     monkeypatch.setattr(torch.cuda, "graph_pool_handle", object)
+    monkeypatch.setattr(torch.cuda, "Stream", SimpleNamespace)
     monkeypatch.setattr(torch.cuda, "set_sync_debug_mode", set_sync_debug_mode)
     with torch.library._scoped_library("aten", "IMPL") as library:
         library.impl("_flash_attention_forward", flash_forward, "CPU")

@@ -1,6 +1,8 @@
 """Decoding by graphs, against the engine for a CPU."""
 
+import gc
 from dataclasses import replace
+from weakref import WeakSet
 
 import pytest
 import torch
@@ -17,7 +19,7 @@ from tests.generate.test_engine import OFTEN, Turns, prompts
 from tests.tiny import load, tiny_tokenizer
 
 ROOMY = 2**24
-TRIAL = bursts._trial
+TRIAL, COLLECT = bursts._trial, gc.collect
 
 
 @pytest.fixture(autouse=True)
@@ -184,6 +186,22 @@ def test_decoding_that_is_wrong_is_found_out_and_not_used(on_device, monkeypatch
         Generator(on_device("llama"), Distribution(), OFTEN, ROOMY).decoder(), decoders.TreeDecoder
     )
     assert "Decoding by CUDA graphs is not used" in fallbacks()[0]
+
+
+def test_the_trial_leaves_nothing_and_graphs_outlive_those_before(on_device, monkeypatch):
+    made, requests = WeakSet(), [Request([5, 6, 7], 3, 9, [0])]
+    model = on_device("llama")
+    expected = replies(earlier := pair(model)[0], requests)
+    monkeypatch.setattr(bursts, "_trial", TRIAL)
+    monkeypatch.setattr(bursts, "Slots", lambda *x: made.add(each := slots.Slots(*x)) or each)
+    monkeypatch.setattr(gc, "collect", COLLECT)
+    later = pair(model)[0]
+    assert set(made) == {later._slots}
+    replies(later, requests)
+    earlier._slots._graphs = None
+    torch.cuda.empty_cache()
+    assert_same(replies(later, requests), expected)
+    assert gc.isenabled()
 
 
 def test_weights_that_break_under_way_stop_the_run(on_device):

@@ -1,5 +1,6 @@
 """The decoder for a GPU. It gives each row its slots, and decodes several tokens between looks at them."""
 
+import gc
 from collections.abc import Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
@@ -36,9 +37,9 @@ def open_slots(model: TreeModel, distribution: Distribution, stop_ids: frozenset
             "CUDA graphs are not used, which costs speed: they need flash attention in layers of one shape."
         )
         return None
-    if not fast.trusted("Decoding by CUDA graphs", partial(_trial, model, like), TOLERANCE):
-        return None
-    return Slots(model, distribution, stop_ids, like, MOST_ROWS["cuda"])
+    right = fast.trusted("Decoding by CUDA graphs", partial(_trial, model, like), TOLERANCE)
+    gc.collect()  # the trial's copy of the weights, for which the plan has no room
+    return Slots(model, distribution, stop_ids, like, MOST_ROWS["cuda"]) if right else None
 
 
 def _trial(model: TreeModel, like: KeysValues) -> float:

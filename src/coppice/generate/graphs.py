@@ -1,5 +1,6 @@
 """CUDA graphs: a step's thousand kernels are recorded once, and from then on launched with one call."""
 
+import gc
 import warnings
 from collections.abc import Callable, Hashable
 
@@ -15,7 +16,8 @@ class Graphs:
 
     def __init__(self) -> None:
         self._replays: dict[Hashable, Step] = {}
-        self._pool = torch.cuda.graph_pool_handle()
+        # Graphs of one stream share cuBLAS's workspace, which torch frees as soon as any of them goes.
+        self._pool, self._stream = torch.cuda.graph_pool_handle(), torch.cuda.Stream()
         self._capturable: bool | None = None
 
     def replay_of(self, shape: Hashable, step: Step) -> Step:
@@ -28,10 +30,15 @@ class Graphs:
         return self._replays[shape]
 
     def _capture(self, step: Step) -> Step:
-        graph = torch.cuda.CUDAGraph()
-        # Other threads, such as NCCL's, go on making CUDA calls meanwhile.
-        with torch.cuda.graph(graph, self._pool, capture_error_mode="thread_local"):
-            step()
+        graph, collects = torch.cuda.CUDAGraph(), gc.isenabled()
+        gc.disable()  # freeing an old graph or kernel would break the capture
+        try:
+            # Other threads, such as NCCL's, go on making CUDA calls meanwhile.
+            with torch.cuda.graph(graph, self._pool, self._stream, capture_error_mode="thread_local"):
+                step()
+        finally:
+            if collects:
+                gc.enable()
         return graph.replay
 
 
