@@ -70,6 +70,7 @@ function lines(name) {
     borderColor: run.colour,
     backgroundColor: run.colour,
     borderWidth: 1.75,
+    clip: false,
     pointRadius: run.curves[name].length < 12 ? 3 : 0,
   }));
 }
