@@ -10,6 +10,7 @@ from statistics import median
 from tempfile import TemporaryDirectory
 from time import perf_counter
 
+import psutil
 from playwright.sync_api import sync_playwright
 
 import coppice
@@ -44,6 +45,12 @@ def write_run(log_dir: Path, characters: int) -> RunFolder:
     return folder
 
 
+def browser_seconds() -> float:
+    """The CPU time of its processes, which other work on the machine changes little."""
+    own = (child for child in psutil.Process().children(recursive=True) if "chrom" in child.name())
+    return sum(sum(child.cpu_times()[:2]) for child in own)
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--characters", type=int, default=1000, help="of each reply")
@@ -53,16 +60,19 @@ def main() -> None:
         report = coppice.write_report(folder.path, out=Path(scratch) / "report.html")
         sizes = (f"{path.stat().st_size / 1e6:.0f} MB" for path in (folder.logs[1], report))
         print(f"{' of rollouts became a page of '.join(sizes)} in {perf_counter() - start:.1f} s")
-        browser, times = playwright.chromium.launch(executable_path=shutil.which("chromium")), []
+        browser, times, work = playwright.chromium.launch(executable_path=shutil.which("chromium")), [], []
         for _ in range(5):
             page = browser.new_page(offline=True)
-            start = perf_counter()
+            page.wait_for_timeout(2000)  # for the new window to settle
+            before, start = browser_seconds(), perf_counter()
             page.goto(report.as_uri())
             page.evaluate(DRAWN)
             times.append(perf_counter() - start)
+            work.append(browser_seconds() - before)
             sampled = page.inner_text("#sampled")
             page.close()
     print(f"{sampled}\nIt opens in a median of {median(times):.2f} s, and at most {max(times):.2f} s")
+    print(f"That takes the browser a median of {median(work):.2f} s of CPU")
     sys.exit(median(times) > TARGET_SECONDS)
 
 

@@ -104,7 +104,11 @@ class Console:
         # Replies end in bursts, so the first few say little of the pace.
         left = _left((monotonic() - self._phase_began) * (total - done) / done) if done > total / 10 else ""
         self._bars.update(self._phase_bar, completed=done, left=left)
-        if done < total and not self._out.is_interactive and monotonic() - self._last_line_at > _SILENCE_SECONDS:
+        if (
+            done < total
+            and not self._out.is_interactive
+            and monotonic() - self._last_line_at > _SILENCE_SECONDS
+        ):
             self._line(f"  {phase.description} {done:.0f}/{total:.0f}  {left}".rstrip())
 
     def step(self, step: int, metrics: Mapping[str, float]) -> None:
