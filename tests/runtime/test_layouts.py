@@ -135,7 +135,7 @@ def test_acereason_runs_on_its_own_layout_with_sequences_of_16000_tokens(
     step = lines(next(Path().rglob("metrics.jsonl")))[-1]
     assert step["train/total_num_tokens"] > 2 * 16_000
     assert step["train/token_mult_prob_error"] < 1.001
-    assert b"token_mult_prob_error" in next(Path().rglob("offline-run-*/*.wandb")).read_bytes()
+    assert b"global_valid_toks" in next(Path().rglob("offline-run-*/*.wandb")).read_bytes()
     coppice.export("results/grpo-acereason-math-7b-16K", "model")
     scoring = ["data.data_path=short.jsonl", "generation.max_new_tokens=4", "eval.min_score=0"]
     scored = coppice.evaluate(
