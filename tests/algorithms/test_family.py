@@ -185,8 +185,9 @@ def test_ppos_later_epochs_compare_with_the_weights_that_the_step_began_with(rec
 
 
 def test_a2_top_k_puts_no_kl_into_the_reward_of_the_starting_model(recipe):
+    """A new critic says 0, so each token's advantage is the reward less the KL that is still to come."""
     ppo = {"max_num_steps": 1, "ppo_epochs": 1, "reward_scaling": {"enabled": False}}
-    ppo["adv_estimator"] = {"name": "raw_reward", "normalize_advantages": False}
+    ppo["adv_estimator"] = {"gae_lambda": 1, "normalize_advantages": False}
     loss = {"reference_policy_kl_penalty": 1, "use_kl_in_reward": True}
     recipe("ppo", ppo=ppo, loss_fn=loss, policy={"generation": {"top_k": 2}}, data={"validation": None})
     logged = rollouts(run())

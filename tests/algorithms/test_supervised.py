@@ -179,6 +179,13 @@ def test_stopped_after_each_step_in_turn_a_run_ends_with_the_same_bits(
     }
 
 
+def test_a10_pairs_that_are_met_after_an_update_are_scored_by_the_starting_model(supervised, monkeypatch):
+    supervised("dpo", dpo={"max_num_steps": 3}, checkpointing={"enabled": False})
+    at_the_start = [step["train/loss"] for step in run().metrics[1:]]
+    monkeypatch.setattr("coppice.algorithms.supervised.STEPS_AHEAD", 1)
+    assert [step["train/loss"] for step in run().metrics[1:]] == pytest.approx(at_the_start, rel=1e-4)
+
+
 def test_a10_the_reference_scores_each_pair_once_and_does_not_stay_loaded(
     supervised, monkeypatch, tiny_model
 ):
