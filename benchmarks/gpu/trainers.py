@@ -8,10 +8,11 @@ from pathlib import Path
 
 from benchmarks.gpu.figures import versions
 from benchmarks.gpu.models import Job
-from benchmarks.grpo.workloads import KL_PENALTY, reward
+from benchmarks.grpo.workloads import reward
 
 # A step costs the same at any rate, and this one leaves the lengths as they are.
 LEARNING_RATE = 1e-9
+KL_PENALTY = 0.01
 MICRO_BATCH = 16
 
 
