@@ -6,6 +6,7 @@ order. So nothing here reads a clock.
 
 import math
 from collections.abc import Callable, Iterable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from itertools import count
 from typing import Any
@@ -72,6 +73,10 @@ class VllmGenerator:
             self.engine.sleep(level=2)  # which keeps neither weights nor keys and values
 
     def close(self) -> None:
+        if self._policy:  # shut down in its sleep, vLLM releases its memory a second time
+            torch.cuda.empty_cache()
+            with suppress(RuntimeError):  # a run that has failed may have left it no room
+                self.engine.wake_up()
         self.engine.engine_core.shutdown()
 
 

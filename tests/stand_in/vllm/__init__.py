@@ -78,6 +78,7 @@ class InprocClient:
     _running = True
 
     def shutdown(self):
+        assert not self._engine._asleep
         self._running = False
 
 
@@ -92,6 +93,7 @@ class LLMEngine:
         )
         self._args, self.engine_core = args, InprocClient()
         self._requests, self._cache, self._asleep = {}, {}, set()
+        self.engine_core._engine = self
         size = args.tensor_parallel_size
         self._group = distributed.new_subgroups(size)[0] if size > 1 else None
 
