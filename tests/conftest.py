@@ -16,6 +16,15 @@ pytest.register_assert_rewrite("tests.runtime.helpers")
 SHARED = Path(__file__).parents[2] / "shared" / "data"
 
 
+def pytest_addoption(parser):
+    parser.addoption("--gpu", action="store_true", help="let the tests see this host's GPUs")
+
+
+def pytest_configure(config):
+    if not config.getoption("--gpu"):  # most tests expect a CPU's float32, and its workers
+        os.environ["CUDA_VISIBLE_DEVICES"] = ""
+
+
 @pytest.fixture(scope="session")
 def shared():
     if not SHARED.is_dir():

@@ -44,6 +44,7 @@ def run_tests(folder: Path) -> dict:
         "-rf",
         "-n0",
         "tests/gpu",
+        "--gpu",
         "-k",
         "cuda",
         f"--junitxml={report}",

@@ -38,7 +38,7 @@ def engine(request, monkeypatch):
     before = dict(os.environ)
     if request.param == "real":
         if not (choice.has_gpu() and find_spec("vllm")):
-            pytest.skip("needs a GPU and vLLM")
+            pytest.skip("needs a GPU, vLLM and --gpu")
     elif choice.has_gpu():
         pytest.skip("the stand-in runs on a CPU, and this host has a GPU")
     else:

@@ -24,7 +24,7 @@ def device(request, monkeypatch):
     elif torch.cuda.is_available():
         yield torch.device("cuda")
     else:
-        pytest.skip("needs a CUDA GPU")
+        pytest.skip("needs a CUDA GPU, and --gpu")
 
 
 @pytest.fixture

@@ -113,6 +113,7 @@ def test_every_recipe_error_comes_before_ray_starts(recipe, monkeypatch):
 def test_l1_a_request_that_the_cluster_cannot_meet_fails_in_seconds(recipe, monkeypatch):
     recipe()
     monkeypatch.setattr(cluster, "RESERVING_SECONDS", 1)
+    monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)  # or Ray refuses the made-up GPUs
     with cluster._environment(cluster._ALWAYS | cluster._PRIVATE):
         monkeypatch.setattr(ray, "init", partial(ray.init, num_gpus=4))
         cluster._start_private(cpus=3)
