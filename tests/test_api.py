@@ -29,12 +29,17 @@ def test_no_secret_of_a_recipe_is_saved_or_exported(recipe, monkeypatch):
     Path("judge.py").write_text(
         "from coppice.envs import Step\n"
         "class Judge:\n"
-        "    def __init__(self, api_key, url, max_token): assert api_key.endswith('2') and api_key in url\n"
-        "    def step(self, response): return Step(reward=len(response), done=True)\n"
+        "    def __init__(self, api_key, url, **more):\n"
+        "        assert api_key.endswith('2') and api_key in url\n"
+        "        self.url = url\n"
+        "    def step(self, response, messages):\n"
+        "        assert 'v0' not in messages[0]['content'], f'{self.url} url: /?{self.url[-11:]}'\n"
+        "        return Step(reward=len(response), done=True)\n"
     )
     options = {
         "api_key": "${oc.env:JUDGE_KEY}",
         "url": "https://me:hunter2@judge/?key=hunter2",
+        "more": {"db": "redis://:hunter2@db", "aws_secret_access_key": "hunter2", "HUB_TOKEN": "hunter2"},
         "max_token": "7",
     }
     written = recipe(env={"mine": {"reward": None, "env_class": "judge.py:Judge", "options": options}})
@@ -42,4 +47,5 @@ def test_no_secret_of_a_recipe_is_saved_or_exported(recipe, monkeypatch):
     coppice.export(result.model_path, "results/model")
     saved = [path for folder in ("logs", "results") for path in Path(folder).rglob("*") if path.is_file()]
     assert [path for path in saved if b"hunter2" in path.read_bytes()] == []
+    assert "(https://judge/ url: /)" in (result.log_dir / "rollouts.jsonl").read_text()
     assert "max_token: '7'" in (result.log_dir / "config.yaml").read_text()

@@ -1,7 +1,6 @@
 """What a run leaves on disk as it goes, where it picks up, and when it stops. The same for any loop."""
 
 import math
-import re
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack
 from dataclasses import dataclass, field
@@ -16,7 +15,7 @@ from coppice.algorithms.setup import Setup
 from coppice.checkpoints.directory import Directory, keep_for_good
 from coppice.checkpoints.format import STATE, Checkpoint, Manifest, Purpose
 from coppice.checkpoints.saver import Saver
-from coppice.data.sources import public_url
+from coppice.config.secrets import without_secrets
 from coppice.errors import Interrupted
 from coppice.report import Console, RunFolder, Sinks
 from coppice.report.folder import write_recipe
@@ -24,9 +23,6 @@ from coppice.report.folder import write_recipe
 # Until a save has been timed, the time limit assumes a slow disk. It also leaves some seconds for exiting.
 SLOW_DISK_BYTES_PER_SECOND = 2e8
 EXIT_SECONDS = 2.0
-_SECRET = re.compile(
-    r"(api.?key|secret(.?key)?|password|authorization|(^|api.|auth.|access.|hf.)token)$", re.I
-)
 _PACKAGES = ("coppice", "torch", "transformers")
 _STEP_TIME, _VALIDATION_TIME = "timing/train/total_step_time", "timing/validation/total_validation_time"
 
@@ -57,17 +53,6 @@ class _Whole:
     state: dict[str, Any] = field(default_factory=dict)
     logs: dict[str, Any] = field(default_factory=dict)
     recorded: bool = True
-
-
-def _without_secrets(node: Any, key: str = "") -> Any:
-    """Settings as they may be saved or sent."""
-    if isinstance(node, dict):
-        return {name: _without_secrets(value, str(name)) for name, value in node.items()}
-    if isinstance(node, list | tuple):
-        return [_without_secrets(item, key) for item in node]
-    if isinstance(node, str) and _SECRET.search(key):
-        return "REDACTED"
-    return public_url(node) if isinstance(node, str) and node.startswith("http") else node
 
 
 class Journal:
@@ -125,9 +110,9 @@ class Journal:
                     if spec.settings.lora:
                         keep_for_good(Path(spec.settings.model_name))
             self.folder = RunFolder.create(
-                recipe.config.logger.log_dir, _without_secrets(recipe.resolved), owner, self._whole.logs
+                recipe.config.logger.log_dir, without_secrets(recipe.resolved), owner, self._whole.logs
             )
-            shown = _without_secrets(recipe.config.in_use())
+            shown = without_secrets(recipe.config.in_use())
             sinks = Sinks(recipe.config.logger, self.folder.path, shown, self._console.warn)
             self._sinks = exits.enter_context(sinks)
             self._exits = exits.pop_all()
@@ -247,6 +232,6 @@ class Journal:
         self._saved = whole
 
     def _write(self, folder: Path) -> None:
-        write_recipe(folder, _without_secrets(self._setup.recipe.resolved))
+        write_recipe(folder, without_secrets(self._setup.recipe.resolved))
         self._trainable.save(folder, self._settings.save_optimizer)
         self._save_more(folder / STATE)

@@ -9,7 +9,7 @@ import yaml
 
 from coppice.checkpoints.directory import Directory, appearing_whole, best_first
 from coppice.checkpoints.format import MANIFEST, Checkpoint, Damaged, sync
-from coppice.data.sources import public_url
+from coppice.config.secrets import public_url
 from coppice.errors import InputError, RunError
 
 _CARD = """---

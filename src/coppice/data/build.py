@@ -14,12 +14,13 @@ import numpy as np
 from coppice.config import Config
 from coppice.config.data import DATA_FILE, DataConfig, DataEntry, Role
 from coppice.config.datasets import USER_CLASS
+from coppice.config.secrets import public_url
 from coppice.data.chat import Chat
 from coppice.data.files import BadRow, BadSource, Row, Source
 from coppice.data.layouts import article_rows, tree_rows
 from coppice.data.reader import TOO_LONG, Reader
 from coppice.data.sets import PromptSet, RowSet, TranscriptSet, rows_text, scan
-from coppice.data.sources import Objects, open_class, open_source, public_url
+from coppice.data.sources import Objects, open_class, open_source
 from coppice.data.transcripts import TranscriptReader
 from coppice.errors import InputError, Problem
 from coppice.types import Prompt

@@ -22,6 +22,7 @@ import xxhash
 
 from coppice.config.data import DATA_FILE, DataEntry
 from coppice.config.imports import import_object
+from coppice.config.secrets import public_url
 from coppice.data.files import BadRow, BadSource, Row, Source, open_file
 from coppice.data.visual import mmpr_table
 
@@ -188,11 +189,6 @@ def _download(url: str, file_format: str | None) -> Source:
     source.label, source.base = label, url
     weakref.finalize(source, copy.close)
     return source
-
-
-def public_url(text: str) -> str:
-    """`text` without the password or query of an address in it: either may be a secret."""
-    return re.sub(r"(https?://)(?:[^\s/@]*@)?([^\s?#]*)\S*", r"\1\2", text)
 
 
 def _no_split(where: object, split: str, splits: Iterable[str]) -> BadSource:

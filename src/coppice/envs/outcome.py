@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Self
 
+from coppice.config.secrets import public_url
 from coppice.types import Message
 
 _QUOTE_LENGTH = 16  # this many characters in common with a message make a quotation
@@ -39,7 +40,7 @@ class Fault:
 
     def explain(self, messages: list[Message]) -> str:
         """The reason, in words that are safe to log: conversations may be private."""
-        detail = self.detail[:_DETAIL_LENGTH]
+        detail = public_url(self.detail)[:_DETAIL_LENGTH]
         if not detail or any(
             _quotes(detail, str(message.get("content") or "").strip()) for message in messages
         ):
