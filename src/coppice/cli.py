@@ -12,7 +12,7 @@ import typer
 from coppice.errors import InputError, Problem, RunError
 
 app = typer.Typer(
-    help="Post-train language models from a recipe.",
+    help="Post-train language and vision-language models from a recipe.",
     add_completion=False,
     no_args_is_help=True,
     pretty_exceptions_enable=False,
@@ -145,6 +145,8 @@ def main(argv: Sequence[str] | None = None) -> NoReturn:
 
 
 def _fail(errors: Sequence[object], status: int) -> NoReturn:
+    from coppice.report.console import printable
+
     for error in errors:
-        print("error:", str(error).replace("\n", "\n  "), file=sys.stderr)
+        print("error:", printable(str(error)).replace("\n", "\n  "), file=sys.stderr)
     sys.exit(status)

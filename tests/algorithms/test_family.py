@@ -284,6 +284,12 @@ def test_dynamic_sampling_fills_each_step_with_whole_groups_until_the_epochs_end
         run("checkpointing.enabled=false", "grpo.dynamic_sampling_max_gen_batches=3", reward=lambda: 1)
 
 
+def test_groups_that_dynamic_sampling_has_no_room_for_still_have_signal(recipe):
+    recipe(grpo={"use_dynamic_sampling": True, "max_num_steps": 1}, data={"shuffle": False})
+    last = run(reward=lambda response, answer: hashed(response) * (answer != "0")).metrics[-1]
+    assert (last["train/num_prompts"], last["train/groups_with_signal"]) == (4, 0.75)
+
+
 def test_an_episode_that_strays_from_its_sampler_leaves_the_loss_and_its_denominator(recipe, monkeypatch):
     collect = rl.Collector.score
 

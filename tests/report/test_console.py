@@ -96,6 +96,17 @@ def test_the_end_claims_only_what_was_measured(capsys):
     assert capsys.readouterr().out == "Held-out accuracy: 0.500 at step 1\n" + end
 
 
+def test_neither_an_unmeasured_kl_nor_tied_pairs_are_shown_as_a_score_of_0(capsys):
+    Console().step(1, {"train/reward": 0.0, "train/kl_penalty": 0.0, "train/loss": 1.0})
+    Console().finish([{"step": n, "validation/accuracy": n / 2} for n in (0, 1)], None, "logs")
+    out, err = capsys.readouterr()
+    assert err.endswith("  reward 0.000\n") and out.startswith("Held-out accuracy: 0.500 at step 1\n")
+
+
+def test_an_error_that_ends_a_command_stays_text(command, workdir):
+    assert "error: a\\x1b[2J holds no run" in command("report", "a\x1b[2J")[2]
+
+
 def test_a_training_reply_is_shown_at_first_and_then_now_and_then(capsys, monkeypatch):
     clock = [0.0]
     monkeypatch.setattr("coppice.report.console.monotonic", lambda: clock[0])

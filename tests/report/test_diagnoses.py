@@ -55,6 +55,11 @@ def test_replies_that_stay_cut_off_point_to_the_limit():
     assert "max_new_tokens" in message
 
 
+def test_a_lucky_reply_that_is_cut_off_only_delays_that():
+    lucky = [*CUT_OFF, group([episode(1.0, stop="length")] * 2)]
+    assert [(step, "for 10 steps (80%" in text) for step, text in diagnose([lucky] * 12)] == [(10, True)]
+
+
 def test_a_bad_step_now_and_then_is_no_diagnosis():
     assert diagnose([*[FLAT] * 4, CUT_OFF, CUT_OFF, HEALTHY] * 3) == []
 

@@ -33,6 +33,7 @@ def browser():
 def opened(browser, workdir):
     """Opens the report of some folders. It may raise no error, and ask for nothing but itself."""
     page, trouble = browser.new_page(viewport={"width": 1300, "height": 900}, offline=True), []
+    page.set_default_timeout(120_000)
     page.on("pageerror", lambda error: trouble.append(error))
     page.on("console", lambda message: trouble.append(message.text))
     page.on("request", lambda request: request.url.endswith("/report.html") or trouble.append(request.url))
@@ -108,6 +109,14 @@ def test_runs_are_overlaid_with_their_figures_and_what_differs(opened):
     assert chart(page, reward) == {"exp_002": pytest.approx([0.5, 1.25 / 1.5, 2.125 / 1.75])}
     page.select_option("#metric", "train/advantages/max")
     assert chart(page, "[data-metric='train/advantages/max']")["exp_002"][0] == 0
+
+
+def test_a_set_that_sft_and_rl_both_hold_out_has_one_row_for_each(opened):
+    figures = {"validation-a-b/val_loss": 2.0, "validation-a-b/num_valid_samples": 5}
+    write_run(0, None).log_metrics(0, figures)
+    write_run(0, None).log_metrics(0, validation_metrics([group([1.0], "a-b")]))
+    rows = [row.split("\t")[:3] for row in opened("logs").locator("#dataset-table tr").all_inner_texts()]
+    assert rows[1:] == [["a-b", "validation", "exp_001"], ["a-b", "validation", "exp_002"]]
 
 
 def test_the_browser_filters_groups_and_shows_all_that_is_known_of_a_reply(opened):

@@ -70,9 +70,9 @@ class Reinforcement(Loop):
         self.journal.folder.log_rollouts(step, "train", sampled, advantages)
         rewards = [[shaped_reward(x, self.config.rewarding) for x in group.episodes] for group in sampled]
         if self.config.estimator:
-            metrics |= rollout_metrics(
-                sampled, rewards, advantages, [batch.signal.get(x.id, ()) for x in sampled]
-            )
+            # Dynamic sampling's surplus has signal too, though it is not trained on.
+            signal = [batch.signal.get(x.id) or [has_spread(x, self.config.grpo)] for x in sampled]
+            metrics |= rollout_metrics(sampled, rewards, advantages, signal)
             self._diagnose(step, self.diagnoses.trained(step, sampled, metrics))
             self._watch(sampled, metrics)
         else:

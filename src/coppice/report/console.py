@@ -116,7 +116,8 @@ class Console:
         self._bars.update(self._run_bar, completed=step)
         self._bars.update(self._phase_bar, visible=False)
         total = str(self._total_steps)
-        figures = _cells(_STEP_FIGURES, metrics)
+        # Without a KL term the KL is not measured, and is logged as 0.
+        figures = _cells(_STEP_FIGURES, {k: x for k, x in metrics.items() if x or k != "train/kl_penalty"})
         figures += (
             []
             if "train/advantages/sum" in metrics or "train/kl_penalty" in metrics

@@ -11,7 +11,7 @@ from coppice.types import Group
 
 # A weak model on a small batch often goes two or three steps without a right answer, then learns.
 _STEPS_WITHOUT_SIGNAL = 5
-_STEPS_CUT_OFF = 3
+_STEPS_CUT_OFF = (3, 10)  # the second, if some score well all the same, as in a large batch some will
 _WINDOW = 10  # steps over which a noisy figure is averaged
 # A run that learns quickly also loses nine tenths of its entropy. So: steps, and the share that they keep.
 _COLLAPSES = {10: 0.02, 30: 0.1}
@@ -152,14 +152,15 @@ def _flat_part(history: _History) -> str | None:
 
 
 def _cut_off(history: _History) -> str | None:
-    if not history.held("train/truncation_rate", _STEPS_CUT_OFF, lambda share: share > 0.5):
+    held = (x for x in _STEPS_CUT_OFF if history.held("train/truncation_rate", x, lambda share: share > 0.5))
+    if not (steps := max(held, default=0)):
         return None
     scored = [(x.feedback.reward, x.sample.stop_reason) for group in history.groups for x in group.episodes]
     rewards = {reward for reward, _ in scored if reward is not None}
-    if len(rewards) > 1 and (max(rewards), "length") in scored:
-        return None  # the best reward fits in the limit
+    if steps < max(_STEPS_CUT_OFF) and len(rewards) > 1 and (max(rewards), "length") in scored:
+        return None  # the best reward fits in the limit, so the model may soon learn to stop
     return (
-        f"Most replies have been cut off at the length limit for {_STEPS_CUT_OFF} steps "
+        f"Most replies have been cut off at the length limit for {steps} steps "
         f"({history.values('train/truncation_rate')[-1]:.0%} in the last), so they are scored unfinished.\n"
         "Likely causes: policy.generation.max_new_tokens or policy.max_total_sequence_length is too low for "
         "the task, or the model ends its turn with a token that is not in policy.generation.stop_token_ids."

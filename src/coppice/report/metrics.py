@@ -52,7 +52,8 @@ def progress(steps: Sequence[Mapping[str, Any]]) -> list[str]:
     for name, label in held_out_labels(validated[-1]).items() if validated else ():
         first, last = validated[0], validated[-1]
         scores = f"{last[name]:.3f} at step {last['step']}"
-        if first is not last and first.get(name) is not None:
+        tied = (label, first["step"], first.get(name)) == ("accuracy", 0, 0)  # as all of DPO's pairs begin
+        if first is not last and first.get(name) is not None and not tied:
             scores = f"{first[name]:.3f} at step {first['step']}, {scores} ({last[name] - first[name]:+.3f})"
         lines.append(f"Held-out {label}: {scores}")
     label = "reward" if any("train/groups_with_signal" in metrics for metrics in steps) else "loss"

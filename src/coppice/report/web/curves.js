@@ -11,14 +11,14 @@ const TITLES = {
   "train/truncation_rate": "Share of replies cut off",
   "train/approx_entropy": "Entropy",
   "train/kl_penalty": "KL from the starting model",
-  "train/token_mult_prob_error": "Sampler against trainer (1 is equal)",
+  "train/token_mult_prob_error": "Sampler error (1 is none)",
   "train/loss": "Training loss",
   "train/accuracy": "Training accuracy",
   "train/critic/loss": "Critic's loss",
   "train/num_unscored": "Replies that could not be scored",
   "train/grad_norm": "Gradient norm",
   "train/lr": "Learning rate",
-  "timing/train/total_step_time": "Seconds a step, with any validation",
+  "timing/train/total_step_time": "Seconds a step, with validation",
 };
 const NOISY_STEPS = 100; // a longer run's curves open smoothed
 const ONLY_IF_ABOVE_ZERO = ["train/kl_penalty", "train/num_unscored"];
@@ -157,8 +157,9 @@ function change(points, split, name) {
 }
 
 function showDatasets() {
-  const ofSet = (name) => name.match(/^(train|validation)-(.+)\/(?:num_prompts|num_valid_samples)$/s);
-  const sets = metricNames.map(ofSet).filter(Boolean).map(([, split, dataset]) => ({ split, dataset }));
+  const prefixOf = (name) => name.match(/^((?:train|validation)-.+)\/(?:num_prompts|num_valid_samples)$/s)?.[1];
+  const sets = distinct(metricNames.map(prefixOf)).filter(Boolean)
+    .map((prefix) => prefix.split(/-(.+)/s)).map(([split, dataset]) => ({ split, dataset }));
   const rows = sets.flatMap(({ split, dataset }) => runs.map((run) => {
     const cells = Object.values(COLUMNS).map((names) => {
       const name = names.find((each) => run.curves[`${split}-${dataset}/${each}`]);
