@@ -37,7 +37,7 @@ def run(job: Job) -> Result:
                 f"policy.max_total_sequence_length={1024 if work.plain else 8192}",
                 f"policy.generation.top_p={work.top_p}",
                 f"policy.generation.stop_strings={json.dumps(work.stop_string and [work.stop_string])}",
-                f"policy.dtensor_cfg.lora_cfg={{enabled: {work.lora}, dim: {LORA_RANK}}}",
+                *[f"policy.dtensor_cfg.lora_cfg={{enabled: true, dim: {LORA_RANK}}}"] * work.lora,
                 f"policy.train_global_batch_size={work.prompts * work.samples // work.updates}",
                 "policy.precision=float32",
                 "data.shuffle=false",

@@ -151,11 +151,11 @@ def test_a_slow_reward_is_scored_while_the_step_before_trains(recipe, monkeypatc
 def test_g3_a_failure_in_the_background_ends_the_run_with_its_error(recipe, monkeypatch):
     add, calls, failed = pool._Work.__init__, iter(range(100)), []
 
-    def failing(work, members):
+    def failing(work, *arguments):
         if next(calls) >= 2:
             failed.append(time.monotonic())
             raise ValueError(f"failure {len(failed)}")
-        add(work, members)
+        add(work, *arguments)
 
     monkeypatch.setattr(pool._Work, "__init__", failing)
     recipe(data={"validation": None})

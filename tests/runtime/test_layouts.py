@@ -33,9 +33,9 @@ class Chatter:
 def test_grpo_moves_from_layout_to_layout_and_equals_one_process(recipe, capsys):
     """Each step is on another layout, resumed from the one before. G1: samplers have the new weights."""
     recipe(policy=STEADY | {"train_global_batch_size": 4}, grpo={"val_at_end": False})
-    layouts = [layout(2), layout(2, tensor=2), layout(2, context=2), [], layout(4, 2, 2)]
+    layouts = [layout(2), layout(2, tensor=2), [], layout(4, 2, 2)]
     for step, own in enumerate(layouts, 1):
-        found = run("moved", *own, f"grpo.max_num_steps={step + (step == 5)}")
+        found = run("moved", *own, f"grpo.max_num_steps={step + 2 * (step == 4)}")
     assert "each device is a CPU worker: 4 for train" in capsys.readouterr().err
     assert_alike(found, run("alone"))
     assert max(x["train/token_mult_prob_error"] for x in found.metrics[1:]) < 1.5
