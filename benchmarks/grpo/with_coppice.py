@@ -1,6 +1,5 @@
 """A benchmark job through `coppice.run`."""
 
-import json
 import tempfile
 
 from benchmarks.grpo import shop
@@ -36,7 +35,7 @@ def run(job: Job) -> Result:
                 f"policy.generation.max_new_tokens={work.new_tokens}",
                 f"policy.max_total_sequence_length={1024 if work.plain else 8192}",
                 f"policy.generation.top_p={work.top_p}",
-                f"policy.generation.stop_strings={json.dumps(work.stop_string and [work.stop_string])}",
+                *[f"policy.generation.stop_strings=['{work.stop_string}']"] * bool(work.stop_string),
                 *[f"policy.dtensor_cfg.lora_cfg={{enabled: true, dim: {LORA_RANK}}}"] * work.lora,
                 f"policy.train_global_batch_size={work.prompts * work.samples // work.updates}",
                 "policy.precision=float32",

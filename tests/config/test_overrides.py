@@ -43,6 +43,7 @@ def test_each_form_of_override_does_what_hydra_does(write, override, read, expec
         ("~grpo.seed=2", "is 1, not 2"),
         ("~loss_fn.ratio_clip_c", "nothing to delete"),
         ("grpo.seed=1,2", "Write a list as [a,b]"),
+        (r'policy.generation.stop_strings=["\n\n"]', "is a backslash and an n"),
         ("grpo.seed", "Write key=value"),
         ("logger.log_dir=runs(2)", "quote it"),
         ("data.train.2.seed=1", "is a list of 2"),
