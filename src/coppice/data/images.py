@@ -46,14 +46,14 @@ def picture_of(value: Any, folder: Path = Path()) -> Picture:
             image.verify()  # its checksums tell as much as decoding it, far sooner
         else:
             image.draft(None, (1, 1))
-            _as_seen(image)
+            as_seen(image)
     return Picture(xxhash.xxh3_128_hexdigest(data), data)
 
 
 def opened(picture: Picture) -> Image.Image:
     """Upright and in RGB, with anything transparent on white. Of an animation, the first frame."""
     with _decoding():
-        return _as_seen(_header(picture.data))
+        return as_seen(_header(picture.data))
 
 
 def size_of(picture: Picture) -> tuple[int, int]:
@@ -89,7 +89,7 @@ def _decoding() -> Iterator[None]:
         raise BadRow("an image is broken, or is not a picture. Save it again as PNG or JPEG.") from error
 
 
-def _as_seen(image: Image.Image) -> Image.Image:
+def as_seen(image: Image.Image) -> Image.Image:
     if turn := _UPRIGHT.get(_orientation(image)):
         image = image.transpose(Image.Transpose[turn])
     if image.mode[0] in "IF":  # converting would turn all levels above 255 white
@@ -123,7 +123,7 @@ def _bytes_of(value: Any, folder: Path) -> bytes:
             raise BadRow(_TOO_MANY_PIXELS)
         with _decoding():
             with _users_images:
-                image = _as_seen(value)
+                image = as_seen(value)
             image.save(saved := BytesIO(), "PNG", compress_level=1)
         return saved.getvalue()
     if not isinstance(value, str | os.PathLike):

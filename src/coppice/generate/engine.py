@@ -92,7 +92,9 @@ class Stopping:
 
 
 @dataclass
-class _Row:
+class Row:
+    """A reply under way."""
+
     request: int
     index: int
     prompt: Sequence[int]
@@ -116,6 +118,13 @@ class _Row:
                 self.tokens += tokens[start : start + size]
                 self.logprobs += logprobs[start : start + size]
                 self.reason = self.stopping.reason(self.tokens, self.limit)
+
+
+def rows_of(number: int, request: Request, usual: Stopping) -> Iterator[Row]:
+    stopping = replace(usual, strings=(*usual.strings, *request.stop_strings))
+    for index in range(request.first, request.first + request.samples):
+        random = np.random.default_rng([*request.seed, index])
+        yield Row(number, index, request.prompt, request.max_new_tokens, random, stopping, request.continues)
 
 
 class Generator:
@@ -147,7 +156,7 @@ class Generator:
                 return StockDecoder(self.model)
         raise TypeError(f"no decoder for {type(self.model).__name__}")
 
-    def extend(self, rows: list[_Row], logits: Tensor) -> None:
+    def extend(self, rows: list[Row], logits: Tensor) -> None:
         uniforms = [[row.random.random()] for row in rows]
         tokens, logprobs = sample(self.distribution, logits, logits.new_tensor(uniforms, dtype=torch.float32))
         for row, token, logprob in zip(rows, tokens.tolist(), logprobs.tolist(), strict=True):
@@ -159,9 +168,9 @@ class Sampling:
 
     def __init__(self, generator: Generator) -> None:
         self._generator, self._decoder = generator, generator.decoder()
-        self._rows: list[_Row] = []
+        self._rows: list[Row] = []
         self._forks: list[Fork] = []
-        self._waiting: list[list[_Row]] = []  # each fork's rows
+        self._waiting: list[list[Row]] = []  # each fork's rows
         self._frozen = ExitStack()
         self._frozen.enter_context(self._decoder.running())
 
@@ -181,7 +190,7 @@ class Sampling:
         for (prompt, limit, past), alike in groupby(
             ordered, lambda x: (x[1].prompt, x[1].max_new_tokens, x[1].past)
         ):
-            rows = [row for number, request in alike for row in self._rows_of(number, request)]
+            rows = [row for numbered in alike for row in rows_of(*numbered, self._generator.stopping)]
             most = self._decoder.most_rows(len(prompt), limit)
             for start in range(0, len(rows), most):
                 members.append(rows[start : start + most])
@@ -226,15 +235,6 @@ class Sampling:
 
     def close(self) -> None:
         self._frozen.close()
-
-    def _rows_of(self, number: int, request: Request) -> Iterator[_Row]:
-        usual = self._generator.stopping
-        stopping = replace(usual, strings=(*usual.strings, *request.stop_strings))
-        for index in range(request.first, request.first + request.samples):
-            random = np.random.default_rng([*request.seed, index])
-            yield _Row(
-                number, index, request.prompt, request.max_new_tokens, random, stopping, request.continues
-            )
 
 
 def _resumable(request: Request) -> Request:

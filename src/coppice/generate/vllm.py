@@ -7,16 +7,14 @@ order. So nothing here reads a clock.
 import math
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, field, replace
 from itertools import count
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
 
 from coppice.errors import RunError
-from coppice.generate.engine import Finished, Later, Request, Samples, Stopping, drive
+from coppice.generate.engine import Finished, Later, Request, Row, Samples, Stopping, drive, rows_of
 from coppice.models.distribution import Distribution
 from coppice.types import Sample
 
@@ -90,33 +88,12 @@ def _not_finite(model: torch.nn.Module) -> list[str]:
     return [name for name, each in model.named_parameters() if not each.sum(dtype=torch.float32).isfinite()]
 
 
-@dataclass
-class _Reply:
-    request: int
-    index: int
-    limit: int
-    stopping: Stopping
-    tokens: list[int] = field(default_factory=list)
-    logprobs: list[float] = field(default_factory=list)
-
-    def extend(self, tokens: Sequence[int], logprobs: Sequence[float]) -> Sample | None:
-        """The sample, if one of these tokens ends it."""
-        for token, logprob in zip(tokens, logprobs, strict=True):
-            if not math.isfinite(logprob):
-                raise RunError(f"vLLM's logprobs are not finite. Lower the learning rate. {INSTEAD}")
-            self.tokens.append(token)
-            self.logprobs.append(logprob)
-            if reason := self.stopping.reason(self.tokens, self.limit):
-                return Sample(self.tokens, self.logprobs, reason)
-        return None
-
-
 class VllmSampling:
     """The requests under way. A later turn finds its past in vLLM's prefix cache."""
 
     def __init__(self, generator: VllmGenerator) -> None:
         self._generator, self._engine = generator, generator.engine
-        self._replies: dict[str, _Reply] = {}
+        self._replies: dict[str, Row] = {}
         generator.wake()
 
     @property
@@ -132,15 +109,12 @@ class VllmSampling:
 
         generator = self._generator
         for number, request in requests:
-            stopping = replace(
-                generator.stopping, strings=(*generator.stopping.strings, *request.stop_strings)
-            )
             # The salt keeps a new reply from the keys and values of older weights.
             prompt = tokens_input(list(request.prompt), cache_salt=str(generator.loads))
-            for index in range(request.first, request.first + request.samples):
+            for row in rows_of(number, request, generator.stopping):
                 name = str(next(generator.ids))
-                self._engine.add_request(name, prompt, self._settings(request, index, stopping))
-                self._replies[name] = _Reply(number, index, request.max_new_tokens, stopping)
+                self._engine.add_request(name, prompt, self._settings(row))
+                self._replies[name] = row
 
     def step(self) -> list[Finished]:
         if not self._replies:
@@ -149,10 +123,13 @@ class VllmSampling:
             raise RunError(f"vLLM has dropped {len(self._replies)} replies before their end. {INSTEAD}")
         finished = []
         for output in self._engine.step():
-            reply, (new,) = self._replies[output.request_id], output.outputs
-            if sample := reply.extend(new.token_ids, new.logprobs.logprobs):
+            row, (new,) = self._replies[output.request_id], output.outputs
+            if not all(map(math.isfinite, new.logprobs.logprobs)):
+                raise RunError(f"vLLM's logprobs are not finite. Lower the learning rate. {INSTEAD}")
+            row.extend(new.token_ids, new.logprobs.logprobs)
+            if row.reason:
                 self._drop(output.request_id)
-                finished.append((reply.request, reply.index, sample))
+                finished.append((row.request, row.index, Sample(row.tokens, row.logprobs, row.reason)))
         return finished
 
     def advance(self, requests: Sequence[tuple[int, Request]], wanted: Iterable[int]) -> list[Finished]:
@@ -169,16 +146,16 @@ class VllmSampling:
         del self._replies[name]
         self._engine.abort_request([name])
 
-    def _settings(self, request: Request, index: int, stopping: Stopping) -> Any:
+    def _settings(self, row: Row) -> Any:
         from vllm.sampling_params import RequestOutputKind, SamplingParams
 
-        distribution = self._generator.distribution
+        distribution, stopping = self._generator.distribution, row.stopping
         return SamplingParams(
             temperature=distribution.temperature,
             top_k=distribution.top_k or 0,
             top_p=distribution.top_p,
-            seed=int(np.random.default_rng([*request.seed, index]).integers(2**63)),
-            max_tokens=request.max_new_tokens,
+            seed=int(row.random.integers(2**63)),
+            max_tokens=row.limit,
             stop_token_ids=sorted(stopping.token_ids),
             ignore_eos=True,
             logprobs=0,  # the sampled token's alone

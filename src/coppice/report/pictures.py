@@ -1,4 +1,4 @@
-"""The pictures of logged messages, as files beside the log."""
+"""The pictures of logged messages, as files beside the log. Commands that meet none import no decoder."""
 
 import re
 from collections.abc import Sequence
@@ -50,27 +50,26 @@ def logged_paths(message: Message) -> list[str]:
 
 def shrunk(data: bytes, side: int) -> bytes:
     """A JPEG of at most `side` pixels each way, upright and on white."""
-    from PIL import Image, ImageOps
+    from PIL import Image
+
+    from coppice.data.images import as_seen
 
     with Image.open(BytesIO(data)) as opened:
         opened.draft(None, (side, side))
-        image = ImageOps.exif_transpose(opened).convert("RGBA")
+        image = as_seen(opened)
     image.thumbnail((side, side))
-    flat, file = Image.new("RGB", image.size, "white"), BytesIO()
-    flat.paste(image, mask=image)
-    flat.save(file, "jpeg")
+    image.save(file := BytesIO(), "jpeg")
     return file.getvalue()
 
 
 def _stored(picture: Picture, folder: Path) -> str:
     from PIL import Image
 
+    from coppice.data.attach import keep
+
     kind = str(Image.open(BytesIO(picture.data)).format).lower()
     whole = kind in _KEPT_FORMATS and len(picture.data) <= MOST_BYTES
     name = f"{FOLDER}/{picture.digest[:32]}.{kind if whole else 'jpeg'}"
     if not (path := folder / name).exists():
-        path.parent.mkdir(exist_ok=True)
-        partial = path.with_suffix(".partial")  # a run that is killed leaves no half of a picture
-        partial.write_bytes(picture.data if whole else shrunk(picture.data, MOST_SIDE))
-        partial.rename(path)
+        keep(picture.data if whole else shrunk(picture.data, MOST_SIDE), path)
     return name
