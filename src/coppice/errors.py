@@ -45,5 +45,9 @@ class RunError(Exception):
     """A run that cannot go on without training on something wrong. Exit status 1."""
 
 
+class Diverged(RunError):
+    """An update was refused, on every rank alike, before it changed any weight or optimizer state."""
+
+
 class Interrupted(KeyboardInterrupt):
     """Ctrl-C or SIGTERM stopped a run. The message says what was saved. Exit status 1."""
