@@ -10,6 +10,12 @@ IMAGE_MARK = "<image>"
 StopReason = Literal["stop_token", "stop_string", "length"]
 
 
+def common_length(first: Sequence[Any], second: Sequence[Any]) -> int:
+    """The length of the beginning that two texts or token sequences share."""
+    differing = (index for index, (a, b) in enumerate(zip(first, second, strict=False)) if a != b)
+    return next(differing, min(len(first), len(second)))
+
+
 @dataclass(frozen=True)
 class Picture:
     """An image file that has been checked. Equal bytes are one picture."""

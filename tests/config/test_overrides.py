@@ -44,6 +44,8 @@ def test_each_form_of_override_does_what_hydra_does(write, override, read, expec
         ("~loss_fn.ratio_clip_c", "nothing to delete"),
         ("grpo.seed=1,2", "Write a list as [a,b]"),
         (r'policy.generation.stop_strings=["\n\n"]', "is a backslash and an n"),
+        (r"policy.generation={stop_strings:['\nuser']}", "is a backslash and an n"),
+        (r"policy.generation.stop_strings.1='\nnote'", "is a backslash and an n"),
         ("grpo.seed", "Write key=value"),
         ("logger.log_dir=runs(2)", "quote it"),
         ("data.train.2.seed=1", "is a list of 2"),
@@ -55,6 +57,14 @@ def test_each_form_of_override_does_what_hydra_does(write, override, read, expec
 def test_a_bad_override_gets_one_message(write, problems, override, expected):
     (message,) = problems(write(RECIPE), override).values()
     assert expected in message
+
+
+def test_a_stop_string_may_be_latex_and_in_a_file_any_text(write):
+    stops = load_recipe("grpo", [r"policy.generation.stop_strings=['\neq','\nu_1']"]).config.policy.generation
+    assert stops.stop_strings == [r"\neq", r"\nu_1"]
+    with pytest.warns(UserWarning, match="is a backslash and an n"):
+        recipe = load_recipe(write("grpo: {}\npolicy: {generation: {stop_strings: ['\\nuser']}}"))
+    assert recipe.config.policy.generation.stop_strings == [r"\nuser"]
 
 
 def test_a_patch_comes_after_the_file_and_before_the_overrides(write):

@@ -46,6 +46,14 @@ def test_a_split_may_be_a_slice(load, sums):
     assert answers(load(data_path="copy", split="train[1:3]")) == ["2", "3"]
 
 
+@pytest.mark.parametrize("typed", [False, True])
+def test_a_csv_that_datasets_reads_keeps_its_cells_as_written(load, write, typed):
+    write("copy/train.csv", "input,output,id\nq,007,1\nq,None,2\nq,1.10,\nq,5,4\n")
+    types = [{"name": name, "dtype": "float64"} for name in ("input", "output", "id")]
+    write("copy/README.md", f"---\ndataset_info: {{features: {types}}}\n---\n" * typed)
+    assert answers(load(data_path="copy", split="train[:3]")) == ["007", "None", "1.10"]
+
+
 def test_subsets_come_from_the_datasets_card(load, write):
     card = "".join(
         f"- config_name: AIME2025-{part}\n  data_files:\n  - split: test\n    path: {part}.jsonl\n"

@@ -85,10 +85,17 @@ def test_the_shipped_function_is_found_by_its_dotted_path(stream, monkeypatch):
     assert all(counts(mixed, [step]) == {"a": 3, "b": 3} for step in range(9))
 
 
-def test_records_last_for_one_call(stream):
-    mixed = stream(**MANY, custom_dataloader=f"{EXAMPLES}:example_custom_dataloader_with_chosen_task")
-    mixed.set_records({"chosen_task": ["b"]})
-    assert (counts(mixed, [1]), counts(mixed, [2])) == ({"b": 4}, {"a": 2, "b": 2})
+def test_the_example_takes_the_chosen_tasks_or_else_each_in_turn(stream, write, monkeypatch):
+    monkeypatch.syspath_prepend(ROOT)
+    write(
+        "chosen.py",
+        "from functools import partial\n"
+        "from examples.custom_dataloader.custom_dataloader import "
+        "example_custom_dataloader_with_chosen_task as every\n"
+        "only = partial(every, chosen_task=['b'])\n",
+    )
+    assert counts(stream(**MANY, custom_dataloader="chosen.py:only"), [1]) == {"b": 4}
+    assert counts(stream(**MANY, custom_dataloader="chosen.py:every"), [2]) == {"a": 2, "b": 2}
 
 
 def test_the_curriculum_leaves_a_solved_dataset(stream):

@@ -4,7 +4,7 @@ import random
 
 import pytest
 
-from coppice.config.env import check_envs
+from coppice.config.env_rules import check_envs
 from coppice.config.named_rewards import NamedReward
 from coppice.envs import named, symbolic
 from coppice.envs.outcome import Fault, outcome_of

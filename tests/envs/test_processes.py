@@ -60,8 +60,9 @@ def test_one_worker_without_torch_serves_while_it_keeps_up(ask, rewards):
         assert len({ask(envs, "os.getpid()").result().reward for _ in range(20)}) == 1
 
 
-def test_a_worker_that_dies_is_replaced(ask, rewards):
+def test_a_worker_that_dies_is_replaced_by_one_with_the_same_code(ask, rewards):
     with Environments({"e": EnvConfig(reward=f"{rewards}:run")}) as envs:
+        rewards.write_text("def run(response): return -1")  # the next worker scores as the first did
         assert "exit status 7" in ask(envs, "os._exit(7)").result().failure
         assert "raised ZeroDivisionError at rewards.py:" in ask(envs, "1 / 0").result().failure
         assert ask(envs, "2").result().reward == 2

@@ -1,9 +1,11 @@
 import json
+import random
 
+import math_verify
 import pytest
 
 from coppice.envs.outcome import Fault
-from coppice.envs.symbolic import grade
+from coppice.envs.symbolic import _parse, grade
 
 
 def score(reply, gold="58", question="How many are there?"):
@@ -34,6 +36,8 @@ def rows(path):
         "To answer this, add 12 and 46.\nWe get 58.",
         "<think>3 or 4</think>\n<answer>58</answer>",
         r"It costs \$58.",
+        "There are 58 (12 + 46).",
+        "It is (58).",
         "Answer:58",
         "####58",
         "答案是58",
@@ -64,6 +68,8 @@ def test_r3_markup_does_not_hide_a_right_answer_and_the_answer_is_reported(reply
         ("1,2,3", "3, 2, 1", "1, 2"),
         ("x+1", "1+x", "x-1"),
         ("Paris", "Paris.", "Rome."),
+        ("east", r"\boxed{east}", r"\boxed{seat}"),
+        ("14", r"\boxed{2 (3 + 4)}", "2 (1 + 1)"),
         ("Half of 48 is <<48/2=24>>24.\n48+24 = 72\n#### 72", "72", "24"),
         ("Half of 48 is 24.\nA: 72", "72", "24"),
         (r"Half of 48 is 24, so there are $\boxed{72}$.", "72", "24"),
@@ -99,6 +105,37 @@ def test_r5_repeating_the_prompt_earns_nothing():
     assert score(f"You asked: {question}", question=question) == 0
     assert score(f"{question} It is 58.", question=question) == 1
     assert score("58", question=question) == 1
+
+
+@pytest.mark.parametrize(
+    ("question", "gold", "wrong", "right"),
+    [
+        ("What is 7 + 5?", "12", "7 + 5", "The answer is 7 + 5 = 12"),
+        ("What is 7 plus 5?", "12", "It is 5+7.", "7 + 5 = 12"),
+        ("What is 12 / 4?", "3", "12/4", "3.0"),
+        ("What is 1.5 times 3?", "4.5", r"\boxed{1.5 \times 3}", "9/2"),
+        ("Share 1 cake among 2.", "0.5", "2", "1/2"),
+    ],
+)
+def test_r5_the_questions_own_sum_is_no_answer(question, gold, wrong, right):
+    assert (score(wrong, gold, question), score(right, gold, question)) == (0, 1)
+
+
+def test_a_boxed_integer_is_read_as_math_verify_reads_it():
+    draw = random.Random(0)
+    leads = [
+        "",
+        "The answer is 4. ",
+        "The final answer is $4$. I hope",
+        "$3$ or ",
+        r"\boxed{2}, ",
+        "$x = 1$\n",
+    ]
+    forms = ["{}", "${}$.", "$${}$$", r"\({}\)", "\\[\n{}\n\\]", "$x = {}$", "${}$ and $3$", "$2 + {}$"]
+    for lead in leads:
+        for form in forms:
+            text = lead + form.format(rf"\boxed{{{draw.choice([0, 7, -12, 123456, '007'])}}}")
+            assert _parse(text) == math_verify.parse(text, parsing_timeout=None), text
 
 
 @pytest.mark.parametrize(

@@ -7,7 +7,7 @@ from typing import Any
 
 @dataclass(frozen=True)
 class DatasetSpec:
-    """`layout` and `pair_layout` name functions of `coppice.data.layouts`."""
+    """`layout` and `pair_layout` are names that `coppice.data.built_in` knows."""
 
     hub_id: str | None  # or the address of a file
     layout: str | None  # how a row becomes a conversation

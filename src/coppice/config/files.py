@@ -1,7 +1,6 @@
 """Finds a recipe's file, reads it within limits, and merges in the recipes that it inherits from."""
 
 from collections.abc import Mapping
-from difflib import get_close_matches
 from io import BytesIO
 from pathlib import Path
 from typing import Any, cast
@@ -11,6 +10,7 @@ from omegaconf import OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
 from coppice.config.tree import Tree, merged
+from coppice.config.wording import nearest
 from coppice.errors import InputError
 
 BUNDLED = Path(__file__).parent.parent / "recipes"
@@ -74,7 +74,7 @@ def _similar_file(path: Path) -> str:
         names = [file.name for file in path.parent.glob("*.y*ml")]
     except (OSError, ValueError):
         return ""
-    return "".join(f" Did you mean {path.parent / name}?" for name in get_close_matches(path.name, names, 1))
+    return "".join(f" Did you mean {path.parent / name}?" for name in nearest(path.name, names))
 
 
 def _parents(defaults: Any, chain: tuple[Path, ...]) -> list[Path]:

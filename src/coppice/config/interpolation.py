@@ -14,6 +14,7 @@ from coppice.config.freezing import freezes_tower
 from coppice.config.ignored import unselected_blocks
 from coppice.config.policy import BACKEND_BLOCKS
 from coppice.config.schema import Config
+from coppice.config.secrets import note_variables
 from coppice.config.tree import MISSING, KeyPath, Tree, get, key_of, leaves, merged, path_of, remove, within
 from coppice.errors import InputError, Problem
 
@@ -68,6 +69,7 @@ def resolve(written: Tree, algorithm: str) -> tuple[Tree, set[str], list[Problem
 def interpolate(tree: Tree, defaults: Tree, derived: set[str]) -> list[Problem]:
     """Put plain values in place of `${...}`. Those that cannot be resolved are removed."""
     _check_references(whole := merged(defaults, tree))
+    note_variables(tree)
     context = _context(whole)
     problems = []
     for path, value in list(leaves(tree)):
@@ -93,10 +95,8 @@ def _check_references(tree: Tree) -> None:
                 if (target := (path[: -len(dots)] if dots else ()) + path_of(key)) not in chain:
                     chains.append((*chain, target))
             if len(chains) > MAX_REFERENCES:
-                message = (
-                    f"the recipe's ${{...}} lead to over {MAX_REFERENCES:,} others. Write some values out."
-                )
-                raise InputError.at(key_of(path), message)
+                message = f"the recipe's ${{...}} lead to over {MAX_REFERENCES:,} others."
+                raise InputError.at(key_of(path), f"{message} Write some values out.")
 
 
 def _drop_empty_headings(tree: Tree, defaults: Tree) -> None:

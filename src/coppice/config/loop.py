@@ -1,17 +1,6 @@
 """What the sections of all algorithms have in common: how long a run is, and when it validates."""
 
-from copy import copy
-from typing import Any
-
 from coppice.config.section import Section, key
-
-
-def redefault(parent: type[Section], name: str, default: Any) -> Any:
-    """The parent's key, with another default."""
-    field = parent.model_fields[name]
-    own = key(default, field.description or "")
-    own.metadata = copy(field.metadata)
-    return own
 
 
 class LoopConfig(Section):

@@ -2,12 +2,12 @@
 
 import re
 from collections.abc import Iterator
-from difflib import get_close_matches
 from typing import Literal
 
 from pydantic import Field
 
 from coppice.config.section import Section, key
+from coppice.config.wording import nearest
 from coppice.errors import Problem
 
 _OUTCOMES = "num_prompts num_unscored truncation_rate"
@@ -95,5 +95,5 @@ def unknown_metric(key: str, metric: str, algorithm: str) -> Iterator[Problem]:
     names = table.get(re.sub("-.+", "-*", prefix), "").split()
     if name not in names and not (names and name.startswith("rewards/") and "train-*" in table):
         pooled = [f"{group}/{each}" for group in ("train", "validation") for each in table[group].split()]
-        near = get_close_matches(metric, [f"{prefix}/{each}" for each in names] or pooled, 1, 0)
-        yield Problem(key, f"no {algorithm} run logs {metric}. Did you mean {near[0]}?")
+        [near] = nearest(metric, [f"{prefix}/{each}" for each in names] or pooled, cutoff=0)
+        yield Problem(key, f"no {algorithm} run logs {metric}. Did you mean {near}?")

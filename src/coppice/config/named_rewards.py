@@ -3,7 +3,9 @@
 import math
 from typing import Any, Literal, Self
 
-from pydantic import BaseModel, ConfigDict, Field, model_validator
+from pydantic import model_validator
+
+from coppice.config.section import Section
 
 _ANSWER = {"answer_tag": "answer"}
 _SETTINGS: dict[str, dict[str, Any]] = {
@@ -15,11 +17,9 @@ _SETTINGS: dict[str, dict[str, Any]] = {
 }
 
 
-class NamedReward(BaseModel):
-    model_config = ConfigDict(extra="forbid", frozen=True)
-
+class NamedReward(Section):
     name: Literal["format", "exact_alnum", "math_expr", "bbox_giou", "geo3k"]
-    weight: float = Field(1.0, allow_inf_nan=False)
+    weight: float = 1.0
     kwargs: dict[str, Any] | None = None
 
     @property

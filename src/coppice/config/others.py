@@ -1,8 +1,8 @@
 """PPO's critic and distillation's teacher, whose blocks are read as `policy` is."""
 
 import re
-from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager
+from functools import partial
 
 from coppice.config.ignored import BACKEND_ONLY, expand, unselected_blocks
 from coppice.config.interpolation import resolve
@@ -12,7 +12,8 @@ from coppice.config.rules import policy_conflicts
 from coppice.config.schema import TEACHER_KEYS, Config
 from coppice.config.tree import Tree, key_of, leaves, merged, within
 from coppice.config.validation import validate
-from coppice.errors import InputError, Problem
+from coppice.config.wording import reworded, rewording
+from coppice.errors import Problem
 
 
 def other_model(
@@ -38,23 +39,14 @@ def other_model(
         problems += [*refused(tree, unselected_blocks(tree)), *policy_conflicts(typed.policy)]
         unused = [*expand(BACKEND_ONLY), *expand(DORMANT), *unselected_blocks(tree), "policy.generation"]
         idle = [key for key in keys if within(key, *unused)]
-    return (
-        typed.policy,
-        [_renamed(each, name) for each in problems],
-        [name + key.removeprefix("policy") for key in idle],
-    )
+    rename = partial(_as_key_of, name)
+    return typed.policy, [reworded(each, rename) for each in problems], list(map(rename, idle))
 
 
-@contextmanager
-def speaking_for(name: str) -> Iterator[None]:
+def speaking_for(name: str) -> AbstractContextManager[None]:
     """Errors raised within name that block's keys, in place of the policy's."""
-    try:
-        yield
-    except InputError as error:
-        raise InputError(_renamed(problem, name) for problem in error.problems) from error.__cause__
+    return rewording(partial(_as_key_of, name))
 
 
-def _renamed(problem: Problem, name: str) -> Problem:
-    return Problem(
-        *(re.sub(r"(?<![\w/-])policy\.(?=\w)", f"{name}.", x) for x in (problem.key, problem.message))
-    )
+def _as_key_of(name: str, text: str) -> str:
+    return re.sub(r"(?<![\w/-])policy\.(?=\w)", f"{name}.", text)

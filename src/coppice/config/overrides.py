@@ -43,9 +43,6 @@ def _parse(text: str) -> Any:
         raise InputError.at(key, f"cannot read the override {text}. {quoting}") from None
     if override.is_sweep_override():
         raise InputError.at(key, f"{value} is several values. Write a list as [a,b]. {quoting}")
-    if "stop_strings" in text and re.search(r"\\n(?![a-z])", value):  # else it may be LaTeX, such as \neq
-        message = "in an override, \\n is a backslash and an n. Put it in the recipe, in double quotes."
-        raise InputError.at(key, message)
     if override.package is not None:
         raise InputError.at(key, "is not a key: keys have no @.")
     return override

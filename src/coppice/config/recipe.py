@@ -1,15 +1,15 @@
 """From a recipe's name and overrides to a checked config: inherit, override, resolve, validate."""
 
 import re
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 from coppice.config.algorithms import SECTIONS, SUPERVISED, foreign_keys
-from coppice.config.data import check_data
-from coppice.config.env import check_envs, with_puzzle_data
+from coppice.config.data_rules import check_data
+from coppice.config.env_rules import check_envs
 from coppice.config.evaluation import as_evaluation_patch, as_validation, in_own_terms, is_evaluation
 from coppice.config.files import BUNDLED, find_recipe, layered, read_recipe
 from coppice.config.freezing import FREEZING
@@ -18,14 +18,26 @@ from coppice.config.interpolation import interpolate, resolve
 from coppice.config.others import other_model
 from coppice.config.overrides import apply_override
 from coppice.config.placement import place
+from coppice.config.puzzle import with_puzzle_data
 from coppice.config.refusals import DORMANT, refused
-from coppice.config.rules import conflicts, late_conflicts
+from coppice.config.rules import conflicts, late_conflicts, unread_line_breaks
 from coppice.config.schema import Config
-from coppice.config.tree import KeyPath, Tree, get, key_of, leaves, merged, path_of, remove, within
+from coppice.config.tree import (
+    KeyPath,
+    Tree,
+    get,
+    key_of,
+    leaves,
+    merged,
+    path_of,
+    remove,
+    with_texts,
+    within,
+)
 from coppice.config.validation import validate
+from coppice.config.wording import rewording
 from coppice.errors import InputError, Problem, noting
 
-_ALGORITHMS = f"one of {', '.join(SECTIONS)}"
 _TEMPLATE = "policy.tokenizer.chat_template"
 _SWITCHES = ("policy.dtensor_cfg.enabled", "policy.megatron_cfg.enabled")
 
@@ -57,10 +69,8 @@ def load_recipe(
     named = [name for name in SECTIONS if written.get(name) is not None]
     named = named or [name for name in SECTIONS if name in written]
     if not named:
-        message = (
-            f"is missing. A recipe names its algorithm by a section: add `grpo: {{}}`, or {_ALGORITHMS}."
-        )
-        problems.append(Problem("grpo", message))
+        remedy = f"add `grpo: {{}}`, or one of {', '.join(SECTIONS)}"
+        problems.append(Problem("grpo", f"is missing. A recipe names its algorithm by a section: {remedy}."))
     elif len(named) > 1:
         message = f"a recipe has one algorithm, but this has {' and '.join(named)}. Remove the other's keys."
         raise InputError.at(named[0], message)
@@ -70,16 +80,9 @@ def load_recipe(
     return _checked(with_puzzle_data(written, own), own, problems, training, *named)
 
 
-@contextmanager
-def speaking_of(algorithm: str) -> Iterator[None]:
+def speaking_of(algorithm: str) -> AbstractContextManager[None]:
     """Errors raised within name keys as that algorithm's recipes do."""
-    try:
-        yield
-    except InputError as error:
-        if algorithm != "eval":
-            raise
-        renamed = (Problem(in_own_terms(each.key), in_own_terms(each.message)) for each in error.problems)
-        raise InputError(dict.fromkeys(renamed)) from error.__cause__
+    return rewording(in_own_terms) if algorithm == "eval" else nullcontext()
 
 
 def _load_evaluation(written: Tree, own: set[KeyPath], problems: list[Problem]) -> Recipe:
@@ -117,17 +120,16 @@ def _checked(
     config, dataset_problems, ignored = _with_datasets(config, tree, inherited, broken)
     for name in {"value", "teacher"} & tree.keys():
         model, own_problems, idle = other_model(name, _escaped(tree[name]), config)
-        config, problems, ignored = (
-            config.model_copy(update={name: model}),
-            problems + own_problems,
-            ignored + idle,
-        )
-    problems += () if problems else late_conflicts(config)
+        config = config.model_copy(update={name: model})
+        problems += own_problems
+        ignored += idle
+    if not problems:
+        problems += late_conflicts(config)
     try:
         place(config, training)
     except InputError as error:
-        sizes = [key for key in broken if within(key, "cluster") or re.search("parallel|colocated", key)]
-        problems += () if sizes else error.problems
+        if not any(within(key, "cluster") or re.search("parallel|colocated", key) for key in broken):
+            problems += error.problems
     if problems := problems + dataset_problems:
         raise InputError(dict.fromkeys(problems))
 
@@ -154,6 +156,7 @@ def _compose(
     for override in overrides:
         with noting(problems):
             later.update(apply_override(tree, override))
+    problems += unread_line_breaks(tree, later)
     # A file's options were written for the file's dataset. Once that is swapped, they count as inherited.
     swapped = {path[:-1] for path in later if path[-1] in ("dataset_name", "data_path")}
     return tree, later | {path for path, _ in leaves(in_file) if path[:-1] not in swapped}, problems
@@ -183,11 +186,8 @@ def _with_datasets(
         if key in inherited and within(key, "data.train", "data.validation"):
             remove(tree, inherited[key])
     data = validate({"data": tree["data"]})[0].data
-    return (
-        config.model_copy(update={"data": data, "env": env}),
-        problems + env_problems,
-        ignored + env_ignored,
-    )
+    config = config.model_copy(update={"data": data, "env": env})
+    return config, problems + env_problems, ignored + env_ignored
 
 
 def _without_effect(written: Tree, config: Config, unselected: Sequence[str]) -> list[str]:
@@ -231,8 +231,4 @@ def _as_recipe(config: Config, tree: Tree, written: Tree) -> Tree:
 
 def _escaped(node: Any) -> Any:
     """Keep a literal `${` from being resolved when the recipe is read again."""
-    if isinstance(node, dict):
-        return {name: _escaped(value) for name, value in node.items()}
-    if isinstance(node, list | tuple):
-        return [_escaped(item) for item in node]
-    return re.sub(r"(\\*)\$\{", r"\1\1\\${", node) if isinstance(node, str) else node
+    return with_texts(node, lambda text: re.sub(r"(\\*)\$\{", r"\1\1\\${", text))

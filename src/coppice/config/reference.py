@@ -34,7 +34,6 @@ _INNER: dict[str, Any] = {
     "eval.": EvalConfig,
     **{f"{name}.": section for name, section in SECTIONS.items() if name != "grpo"},
 }
-_SEE_REWARDS = "See [rewards.md](rewards.md)."
 _TYPE_NAMES = {int: "integer", float: "number", bool: "boolean", str: "text", NoneType: "null"}
 _BOUNDS = {"gt": ">", "ge": "≥", "lt": "<", "le": "≤"}
 
@@ -57,7 +56,7 @@ def _settings() -> Iterator[str]:
         block, _, name = key.rpartition(".")
         default = DERIVED.get(key) or _shown(MISSING if field.is_required() else field.default)
         blocks.setdefault(block, []).append(
-            [f"`{name}`", _values(field), f"`{default}`", field.description or _SEE_REWARDS]
+            [f"`{name}`", _values(field), f"`{default}`", field.description or ""]
         )
     for block, rows in blocks.items():
         yield f"## `{block}`"

@@ -3,8 +3,8 @@
 import math
 from typing import Literal
 
-from coppice.config.loop import LoopConfig, redefault
-from coppice.config.section import Section, key
+from coppice.config.loop import LoopConfig
+from coppice.config.section import Section, key, redefault
 
 
 class RewardScalingConfig(Section):

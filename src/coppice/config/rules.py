@@ -1,5 +1,7 @@
 """Settings that are each valid but cannot go together, or that would train nothing."""
 
+import re
+import warnings
 from collections.abc import Iterator
 
 from coppice.config.algorithms import controller_lag
@@ -8,7 +10,7 @@ from coppice.config.metrics import logged_name, unknown_metric
 from coppice.config.policy import PolicyConfig
 from coppice.config.rl import GrpoConfig, RewardScalingConfig
 from coppice.config.schema import Config
-from coppice.config.tree import Tree, get, path_of
+from coppice.config.tree import KeyPath, Tree, get, key_of, path_of
 from coppice.errors import Problem
 
 # Keys outside the schema that only `_restatements` reads: they can repeat another key, and no more.
@@ -17,6 +19,9 @@ RESTATED = {
     "policy.generation": "val_temperature val_top_k val_top_p",
     "async_rl.sampler": "max_lookahead_versions",
 }
+_LATEX = """ne neq neg nu nabla not notin ni nleq ngeq nless ngtr nmid nsubseteq nexists natural newline
+    newpage newcommand noindent nonumber notag normalsize"""
+_BACKSLASH_N = re.compile(rf"(?!\\({'|'.join(_LATEX.split())})(?![A-Za-z]))\\n")
 
 
 def conflicts(config: Config, tree: Tree, training: bool) -> Iterator[Problem]:
@@ -47,6 +52,18 @@ def late_conflicts(config: Config) -> Iterator[Problem]:
         yield Problem(
             f"value{config.value.lora_key.removeprefix('policy')}.dropout", "is not for RL. Set it to 0."
         )
+
+
+def unread_line_breaks(tree: Tree, overridden: set[KeyPath]) -> Iterator[Problem]:
+    """A stop string that was meant to hold a line break never matches. Only a file may mean it as it is."""
+    message = r"its \n is a backslash and an n. For a line break, put it in the recipe, in double quotes."
+    for path in (("policy", "generation", "stop_strings"), ("generation", "stop_strings")):
+        stops = get(tree, path)
+        if isinstance(stops, list) and any(_BACKSLASH_N.search(str(stop)) for stop in stops):
+            if any(written[: len(path)] == path for written in overridden):
+                yield Problem(key_of(path), message)
+            else:
+                warnings.warn(f"{key_of(path)}: {message}", stacklevel=1)
 
 
 def _objective(config: Config) -> Iterator[Problem]:

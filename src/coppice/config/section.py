@@ -1,5 +1,6 @@
 """What every block of the schema has in common."""
 
+from copy import copy
 from typing import Any, get_args
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationInfo, field_validator
@@ -22,3 +23,11 @@ class Section(BaseModel):
 def key(default: Any, meaning: str, **bounds: Any) -> Any:
     """A key's default, its line in the reference, and pydantic's bounds on it."""
     return Field(default, description=meaning, **bounds)
+
+
+def redefault(parent: type[Section], name: str, default: Any) -> Any:
+    """The parent's key, with another default."""
+    field = parent.model_fields[name]
+    own = key(default, field.description or "")
+    own.metadata = copy(field.metadata)
+    return own

@@ -1,7 +1,7 @@
 """The `sft`, `dpo` and `rm` sections of a recipe."""
 
-from coppice.config.loop import LoopConfig, redefault
-from coppice.config.section import key
+from coppice.config.loop import LoopConfig
+from coppice.config.section import key, redefault
 
 
 class SupervisedConfig(LoopConfig):

@@ -1,6 +1,6 @@
 """A recipe before it is typed: nested dictionaries and lists, and paths into them."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from copy import deepcopy
 from os import PathLike, fspath
 from typing import Any
@@ -63,3 +63,12 @@ def merged(base: Any, update: Any) -> Any:
     if isinstance(update, PathLike):
         return fspath(update)
     return base if update == MISSING and base is not None else deepcopy(update)
+
+
+def with_texts(node: Any, change: Callable[[str], str]) -> Any:
+    """A copy in which each text, at any depth, has been changed."""
+    if isinstance(node, dict):
+        return {name: with_texts(value, change) for name, value in node.items()}
+    if isinstance(node, list | tuple):
+        return [with_texts(item, change) for item in node]
+    return change(node) if isinstance(node, str) else node

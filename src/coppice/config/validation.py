@@ -1,10 +1,6 @@
 """Types a resolved recipe, and turns every way in which it fails into a message."""
 
-import json
-import re
-from collections.abc import Iterator, Mapping, Sequence
-from difflib import get_close_matches
-from typing import Any
+from collections.abc import Iterator, Sequence
 
 from pydantic import BaseModel, ValidationError
 from pydantic.fields import FieldInfo
@@ -19,6 +15,7 @@ from coppice.config.refusals import DORMANT, REFUSALS
 from coppice.config.rules import RESTATED
 from coppice.config.schema import Config
 from coppice.config.tree import KeyPath, Tree, get, key_of, path_of, remove, within
+from coppice.config.wording import bad_value, nearest, shown
 from coppice.errors import Problem
 
 
@@ -70,7 +67,7 @@ def validate(tree: Tree) -> tuple[Config, list[Problem]]:
                 if detail["type"] in ("extra_forbidden", "invalid_key"):
                     strays.append(detail["loc"])
                 else:
-                    problems.append(_problem(detail))
+                    problems.append(bad_value(detail))
                 _discard(typed, detail["loc"])
                 typed |= {name: {} for name in SECTIONS if name in sections and name not in typed}
     elsewhere = [name for name in unselected_blocks(tree) if not within(name, "policy")]
@@ -92,7 +89,7 @@ def _typed_part(block: Tree, path: KeyPath, problems: list[Problem], strays: lis
         elif isinstance(value, dict):
             strays += [(*here, stray) for stray in value]
         elif value is not None:
-            problems.append(Problem(key, f"should be a block of keys, not {_shown(value)}."))
+            problems.append(Problem(key, f"should be a block of keys, not {shown(value)}."))
     return kept
 
 
@@ -102,30 +99,6 @@ def _discard(typed: Tree, path: KeyPath) -> None:
     while end < len(path) and isinstance(block := get(typed, path[:end]), dict) and path[end] in block:
         end += 1
     remove(typed, path[:end])
-
-
-def _problem(detail: Mapping[str, Any]) -> Problem:
-    path, kind = detail["loc"], detail["type"]
-    if kind == "missing":
-        return Problem(key_of(path), "is needed. Give it a value.")
-    expected = re.sub(r"^(Input|String|Tuple|Value error,) ", "", detail["msg"])
-    expected = re.sub(r", (unable to|got a) .*| after validation.*", "", expected).replace("a valid ", "a ")
-    if kind in ("model_type", "dict_type"):
-        expected = "should be a block of keys"
-    hint = ""
-    if detail["input"] in ("None", "none"):
-        hint = " To give nothing, write null."
-    elif kind == "model_type" and path[0] == "data" and len(path) > 1:
-        hint = " For a file, write {data_path: FILE}."
-    elif kind == "string_type" and isinstance(detail["input"], int | float):
-        hint = " Put it in quotes."
-    expected = expected.replace("a integer", "a whole number")
-    return Problem(key_of(path), f"is {_shown(detail['input'])}, but {expected}.{hint}")
-
-
-def _shown(value: Any) -> str:
-    text = json.dumps(value, ensure_ascii=False, default=str, skipkeys=True)
-    return text if len(text) <= 60 else f"{text[:57]}..."
 
 
 def _unknown(path: KeyPath, elsewhere: Sequence[str]) -> Problem:
@@ -143,7 +116,7 @@ def _unknown(path: KeyPath, elsewhere: Sequence[str]) -> Problem:
     namesakes = [known for known in _TYPED | _ARGUMENTS if known.rpartition(".")[2] == name]
     namesakes = [known for known in namesakes if not within(known, *elsewhere)]
     namesakes.sort(key=lambda known: (not within(known, str(path[0])), "megatron" in known, known))
-    very_near, near = (get_close_matches(name.lower(), sorted(siblings), 1, cutoff) for cutoff in (0.8, 0.6))
+    very_near, near = (nearest(name, siblings, cutoff) for cutoff in (0.8, 0.6))
     guesses = [siblings[word] for word in very_near] + namesakes + [siblings[word] for word in near]
     if guesses:
         return Problem(key, f"unknown key. Did you mean {guesses[0]}?")

@@ -4,9 +4,10 @@ from dataclasses import dataclass
 from typing import Any
 
 from coppice.config.data import DataConfig, DataEntry
-from coppice.data.files import BadRow, BadSource
-from coppice.data.layouts import Skip, response
-from coppice.data.sources import open_source
+from coppice.data.cells import Skip
+from coppice.data.files import BadRow
+from coppice.data.layouts import response
+from coppice.data.sources import open_source, reading
 from coppice.errors import InputError
 
 _NAME = "AceReason-Math"
@@ -46,10 +47,8 @@ class AceReasonMathDataset:
 def _formatted(entry: DataEntry) -> Any:
     import datasets
 
-    try:
+    with reading(entry):
         source = open_source(entry)
-    except BadSource as error:
-        raise InputError.at(entry.key, str(error)) from error
     rows = []
     for index, row in enumerate(source):
         try:

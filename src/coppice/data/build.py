@@ -15,14 +15,16 @@ from coppice.config import Config
 from coppice.config.data import DATA_FILE, DataConfig, DataEntry, Role
 from coppice.config.datasets import USER_CLASS
 from coppice.config.secrets import public_url
+from coppice.data.built_in import article_rows, tree_rows
 from coppice.data.chat import Chat
 from coppice.data.files import BadRow, BadSource, Row, Source
-from coppice.data.layouts import article_rows, tree_rows
+from coppice.data.objects import Objects, open_class
 from coppice.data.reader import TOO_LONG, Reader
-from coppice.data.sets import PromptSet, RowSet, TranscriptSet, rows_text, scan
-from coppice.data.sources import Objects, open_class, open_source
+from coppice.data.scan import Scan
+from coppice.data.sets import PromptSet, RowSet, TranscriptSet, rows_text
+from coppice.data.sources import open_source, reading
 from coppice.data.transcripts import TranscriptReader
-from coppice.errors import InputError, Problem
+from coppice.errors import InputError, Problem, noting
 from coppice.types import Prompt
 
 _IMAGE_COLUMN = re.compile(r"\A(?!images?\Z)\w{0,20}(image|img|picture|photo)\w{0,20}\Z", re.IGNORECASE)
@@ -59,42 +61,24 @@ def build_data(
 
     Without `training`, a training entry is read only if it may hold rows out. `tools` are by environment.
     """
-    limit = min(config.data.max_input_seq_length or sys.maxsize, config.policy.generation.max_model_len)
-    limit += config.on_pairs  # as in NeMo RL, only a pair may fill the limit
     sets: dict[Role, list[Any]] = {"train": [], "validation": []}
     problems: list[Problem] = []
     if training and train is None and not config.data.train_entries:
-        problems.append(
-            Problem("data.train", "there is no training data. Set data.train.data_path to a file.")
-        )
-    for entry, given in [
-        *_entries(config.data, "train", train),
-        *_entries(config.data, "validation", validation),
-    ]:
-        if not (
-            training or entry.role == "validation" or entry.split_validation_size or entry.spec is USER_CLASS
-        ):
+        message = "there is no training data. Set data.train.data_path to a file."
+        problems.append(Problem("data.train", message))
+    entries = _entries(config.data, "train", train) + _entries(config.data, "validation", validation)
+    for entry, given in entries:
+        validates = entry.role == "validation" or entry.split_validation_size or entry.spec is USER_CLASS
+        if not (training or validates):
             continue
-        try:
+        with noting(problems), reading(entry):
+            reader = _reader(entry, chat, config, (tools or {}).get(entry.env_name))
             name = None  # rows that are held out go by the name of their training set
-            scored = entry.env_name in config.reward_models
-            blind = f"the reward model of env.{entry.env_name} reads text alone. Use another reward" * scored
-            reader = (
-                TranscriptReader(entry, chat, limit, config)
-                if config.supervised
-                else Reader(entry, chat, limit, tools=(tools or {}).get(entry.env_name), blind=blind)
-            )
             for rows in _load(reader, given, _own_columns(entry, config.data)):
                 rows.name = name = _distinct(name or rows.name, [other.name for other in sets[rows.role]])
                 sets[rows.role].append(rows)
                 if not rows:
                     problems.append(too_few([rows], f"{rows.role} needs at least one", "Add rows"))
-        except InputError as error:
-            problems += error.problems
-        except BadSource as error:
-            problems.append(Problem(entry.key, str(error)))
-        except OSError as error:
-            problems.append(Problem(entry.key, f"cannot read {error.filename}: {error.strerror}."))
     (size, key), total = config.step_rows, sum(map(len, sets["train"]))
     in_epochs = training and not config.data.use_multiple_dataloader
     if in_epochs and not problems and total < size:
@@ -105,10 +89,8 @@ def build_data(
         sets["validation"][0].name = "default"
     notes = chat.notes + list(_notes(sets["train"], sets["validation"]))
     notes += _on_pictures(sets["train"] + sets["validation"], chat) if chat.vision else ()
-    if in_epochs and total % size:
-        notes.append(
-            f"Each epoch leaves out {rows_text(total % size)}, too few for another step of {size:,}."
-        )
+    if in_epochs and (rest := total % size):
+        notes.append(f"Each epoch leaves out {rows_text(rest)}, too few for another step of {size:,}.")
     return Data(sets["train"], sets["validation"], notes)
 
 
@@ -117,9 +99,7 @@ def too_few(sets: Sequence[RowSet[Any]], need: str, remedy: str) -> Problem:
     text = [f"{names} has {rows_text(sum(map(len, sets)), 'usable row')}, but {need}. {remedy}."]
     text += [note for rows in sets for note in rows.drop_notes]
     if any(TOO_LONG in rows.dropped for rows in sets):
-        text.append(
-            "To keep longer rows, raise data.max_input_seq_length and policy.max_total_sequence_length."
-        )
+        text += ["To keep longer rows, raise data.max_input_seq_length and policy.max_total_sequence_length."]
     return Problem(sets[0].entry.key if len(sets) == 1 else "data.train", " ".join(text))
 
 
@@ -127,6 +107,14 @@ def _entries(data: DataConfig, role: Role, given: Any) -> list[tuple[DataEntry, 
     if given is not None:
         return [(data.entry_for_rows(role), given)]
     return [(entry, None) for entry in (data.train_entries if role == "train" else data.validation_entries)]
+
+
+def _reader(entry: DataEntry, chat: Chat, config: Config, tools: Any) -> Reader:
+    limit = min(config.data.max_input_seq_length or sys.maxsize, config.policy.generation.max_model_len)
+    if config.supervised:  # as in NeMo RL, only a pair may fill the limit
+        return TranscriptReader(entry, chat, limit + config.on_pairs, config)
+    blind = f"the reward model of env.{entry.env_name} reads text alone. Use another reward"
+    return Reader(entry, chat, limit, tools=tools, blind=blind * (entry.env_name in config.reward_models))
 
 
 def _own_columns(entry: DataEntry, data: DataConfig) -> dict[str, str]:
@@ -157,11 +145,11 @@ def _load(reader: Reader, given: Any, columns: dict[str, str]) -> Iterator[RowSe
     wanted, held = _choose(entry, len(source), 0 if held_source else entry.split_validation_size or 0)
     if entry.spec.layout == "message_tree":
         held = _whole_trees(wanted, held.sum(), np.asarray(source.numbers), entry.seed)
-    found = scan(source, reader, wanted, columns)
+    found = Scan(source, reader, wanted, columns)
     yield kind(name, entry.role, found, ~held, entry.repeat)
     if held_source:
         held = np.ones(len(held_source), bool)
-        found = scan(held_source, reader, held, columns)
+        found = Scan(held_source, reader, held, columns)
     if held.any():
         yield kind(name, "validation", found, held, 1)
 

@@ -7,10 +7,12 @@ from collections.abc import Iterator, Mapping, Sequence
 from functools import cached_property
 from itertools import groupby
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Protocol, Self
+from typing import TYPE_CHECKING, Any, Self
 
-from coppice.data.files import BadRow
-from coppice.data.parts import in_parts, needs_parts, pictures_in, replaced, taking_parts
+from coppice.config import TokenizerConfig
+from coppice.config.tree import with_texts
+from coppice.data.files import BadRow, first_line
+from coppice.data.parts import in_parts, needs_parts, pictures_in, taking_parts
 from coppice.errors import InputError
 from coppice.types import IMAGE_MARK, ImageToken, Message, Picture
 
@@ -28,19 +30,6 @@ _LINES = (
     "{{ eos_token if message['role'] == 'assistant' else '\\n' }}{% endfor %}"
 )
 _QUESTION = {"role": "user", "content": "Hello"}
-
-
-class TokenizerSettings(Protocol):
-    """The recipe's `policy.tokenizer`."""
-
-    @property
-    def name(self) -> str | None: ...
-    @property
-    def chat_template(self) -> str | None: ...
-    @property
-    def chat_template_kwargs(self) -> Mapping[str, Any] | None: ...
-    @property
-    def processor_kwargs(self) -> Mapping[str, Any] | None: ...
 
 
 class Unrenderable(BadRow):
@@ -93,16 +82,18 @@ class Chat:
             self.vision.processor.chat_template = template
 
     @classmethod
-    def load(cls, settings: TokenizerSettings, add_bos: bool = False) -> Self:
-        tokenizer = _load_tokenizer(settings.name or "")
+    def load(cls, settings: TokenizerConfig, add_bos: bool = False) -> Self:
+        tokenizer = _load_tokenizer(settings.name)
         vision, blind = _load_vision(settings, tokenizer)
         if vision:
             own = vision.processor.chat_template or tokenizer.chat_template
             tokenizer.chat_template = vision.processor.chat_template = own
         if settings.chat_template is None:
             tokenizer.chat_template = _with_bos(_BARE, tokenizer)
+        elif settings.chat_template.endswith(".jinja"):
+            tokenizer.chat_template = read_text(settings.chat_template, f"{_KEY}.chat_template")
         elif settings.chat_template != "default":
-            tokenizer.chat_template = _template_text(settings.chat_template)
+            tokenizer.chat_template = settings.chat_template
         chat = cls(tokenizer, settings.chat_template_kwargs, vision)
         chat.blind = blind or chat.blind
         try:
@@ -126,7 +117,7 @@ class Chat:
             raise BadRow(f"has an image, but {self.blind}. Use a vision-language model, or remove it.")
         placeholder = self.vision.placeholder
         parts = [in_parts(message, self._only_parts) for message in messages]
-        parts, tools = replaced([parts, tools], placeholder, _QUOTED)
+        parts, tools = with_texts([parts, tools], lambda text: text.replace(placeholder, _QUOTED))
         text = self._render(parts, tools, open_reply)
         text = text.replace(placeholder, _PICTURE).replace(_QUOTED, placeholder)
         if text.count(_PICTURE) != count:
@@ -227,10 +218,8 @@ def _load_tokenizer(name: str) -> Any:
     try:
         tokenizer = AutoTokenizer.from_pretrained(name, trust_remote_code=False)
     except Exception as error:
-        reason = str(error).strip().partition("\n")[0]
-        raise InputError.at(
-            f"{_KEY}.name", f"cannot load the tokenizer of {name}: {reason} {remedy}"
-        ) from error
+        message = f"cannot load the tokenizer of {name}: {first_line(error)} {remedy}"
+        raise InputError.at(f"{_KEY}.name", message) from error
     # Given a folder with a model but no vocabulary, transformers builds an empty tokenizer.
     if len(tokenizer) <= len(tokenizer.all_special_ids) + 1:
         raise InputError.at(f"{_KEY}.name", f"{name} has no tokenizer files. {remedy}")
@@ -245,9 +234,9 @@ def processor_files(name: str) -> list[Path]:
     return [Path(path) for path in found if path]
 
 
-def _load_vision(settings: TokenizerSettings, tokenizer: Any) -> "tuple[Vision | None, str | None]":
+def _load_vision(settings: TokenizerConfig, tokenizer: Any) -> "tuple[Vision | None, str | None]":
     """The processor, or why it cannot be loaded, which matters only once there is a picture."""
-    name, wanted, blind = settings.name or "", settings.processor_kwargs or {}, None
+    name, wanted, blind = settings.name, settings.processor_kwargs or {}, None
     try:
         if processor_files(name):
             from coppice.data.vision import Vision
@@ -261,10 +250,6 @@ def _load_vision(settings: TokenizerSettings, tokenizer: Any) -> "tuple[Vision |
         message = f"would change nothing: {blind or f'{name} has no image processor'}. Remove it."
         raise InputError.at(f"{_KEY}.processor_kwargs", message)
     return None, blind
-
-
-def _template_text(setting: str) -> str:
-    return read_text(setting, f"{_KEY}.chat_template") if setting.endswith(".jinja") else setting
 
 
 def _as_defaults(arguments: Mapping[str, Any]) -> str:
@@ -289,9 +274,9 @@ def read_text(path: str, key: str) -> str:
     except OSError as error:
         message = f"cannot read {path}: {error.strerror} (the working directory is {Path.cwd()})."
         raise InputError.at(key, message) from error
-    except UnicodeDecodeError as error:
-        raise InputError.at(key, f"{path} is not UTF-8 text. Save it as UTF-8.") from error
-    if "\0" in text:  # as in UTF-16 without a byte-order mark
+    except UnicodeDecodeError:
+        text = None
+    if text is None or "\0" in text:  # as in UTF-16 without a byte-order mark
         raise InputError.at(key, f"{path} is not UTF-8 text. Save it as UTF-8.")
     if len(text) > MAX_TEXT_CHARACTERS:
         raise InputError.at(key, f"{path} has over {MAX_TEXT_CHARACTERS:,} characters. Is it a data file?")

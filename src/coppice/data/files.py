@@ -40,6 +40,11 @@ class BadSource(Exception):
     """Why a whole source cannot be read."""
 
 
+def first_line(error: Exception) -> str:
+    """Of a library's error, whose further lines are seldom of use."""
+    return str(error).strip().partition("\n")[0]
+
+
 class Source(ABC):
     """Numbered rows. Iterating gives each row or the `BadRow` in its place, so that all get reported."""
 
@@ -258,9 +263,8 @@ class _ArrowFile(_File):
     def __getitem__(self, index: int) -> Row:
         batch = bisect_right(self._starts, index) - 1
         with pa.OSFile(str(self._path)) as file:
-            return (
-                pa.ipc.open_file(file).get_batch(batch).slice(index - self._starts[batch], 1).to_pylist()[0]
-            )
+            rows = pa.ipc.open_file(file).get_batch(batch)
+            return rows.slice(index - self._starts[batch], 1).to_pylist()[0]
 
 
 def _batch_rows(rows: int, size: int) -> int:

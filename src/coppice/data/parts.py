@@ -3,7 +3,7 @@
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from coppice.types import IMAGE_MARK, Message, Picture
+from coppice.types import IMAGE_MARK, Message, Picture, common_length
 
 _IMAGE = {"type": "image"}
 _BEFORE, _AFTER = {"type": "text", "text": "Hello"}, {"type": "text", "text": "there"}
@@ -37,23 +37,14 @@ def in_parts(message: Message, even_text: bool) -> Message:
     return message | {"content": parts[1:]}
 
 
-def replaced(value: Any, old: str, new: str) -> Any:
-    """In all the text that `value` holds."""
-    if isinstance(value, dict):
-        return {name: replaced(item, old, new) for name, item in value.items()}
-    if isinstance(value, list | tuple):
-        return [replaced(item, old, new) for item in value]
-    return value.replace(old, new) if isinstance(value, str) else value
-
-
 def taking_parts(template: str, own: str | None, tokenizer: Any, placeholder: str) -> str:
     """`template`, made to write pictures as the model's `own` does if it was written for text alone."""
     if placeholder in _tried(tokenizer, template)([_BEFORE, _IMAGE, _AFTER]):
         return template
     render = _tried(tokenizer, own or template)
     shown, bare = render([_BEFORE, _IMAGE, _AFTER]), render([_BEFORE, _AFTER])
-    start = _alike(shown, bare)
-    end = len(shown) - _alike(shown[start:][::-1], bare[start:][::-1])
+    start = common_length(shown, bare)
+    end = len(shown) - common_length(shown[start:][::-1], bare[start:][::-1])
     picture = shown[start:end] if placeholder in shown[start:end] else placeholder
     return _JOIN_PARTS.replace("PICTURE", repr(picture)) + template
 
@@ -61,11 +52,6 @@ def taking_parts(template: str, own: str | None, tokenizer: Any, placeholder: st
 def needs_parts(tokenizer: Any) -> bool:
     """Whether the template loses content that is plain text."""
     return _BEFORE["text"] not in _tried(tokenizer, tokenizer.get_chat_template())(_BEFORE["text"])
-
-
-def _alike(one: str, other: str) -> int:
-    """The length of their common beginning."""
-    return next((at for at, (a, b) in enumerate(zip(one, other, strict=False)) if a != b), len(other))
 
 
 def _tried(tokenizer: Any, template: str) -> Callable[[Any], str]:

@@ -2,16 +2,18 @@
 
 from collections.abc import Iterable
 from functools import partial
+from itertools import chain
 from pathlib import Path
 from string import Formatter
 from typing import Any
 
 from coppice.config.data import DataEntry
 from coppice.data.attach import Gallery, images_of, listed, placed, with_own_pictures
+from coppice.data.built_in import choose_layout
 from coppice.data.cells import Skip, without_nulls
 from coppice.data.chat import Chat, read_text
 from coppice.data.files import BadRow, Row, Source
-from coppice.data.layouts import Example, choose_layout, tidied
+from coppice.data.layouts import Example, tidied
 from coppice.data.lengths import LengthCheck
 from coppice.errors import InputError
 from coppice.types import IMAGE_MARK, Message
@@ -42,10 +44,8 @@ class Reader:
             message = f"{entry.dataset_name} holds {holds}, but this algorithm needs {needs}. Choose another."
             raise InputError.at(f"{entry.key}.dataset_name", message)
         if not pairs and (entry.prompt_key or entry.chosen_key or entry.rejected_key):
-            message = (
-                "prompt_key, chosen_key and rejected_key are for dpo and rm. Use input_key and output_key."
-            )
-            raise InputError.at(entry.key, message)
+            message = "prompt_key, chosen_key and rejected_key are for dpo and rm."
+            raise InputError.at(entry.key, f"{message} Use input_key and output_key.")
         if entry.processor == "math_data_processor":
             columns = {"input_key": "problem", "output_key": "expected_answer"}
             entry = entry.model_copy(update={k: v for k, v in columns.items() if not getattr(entry, k)})
@@ -70,18 +70,17 @@ class Reader:
             example = self._layout(row := tidied(row), self.entry)
         except BadRow as error:
             if self.entry.spec.hub_id and str(error).startswith("no column"):
-                remedy = (
-                    f"{self.entry.dataset_name} needs it. For columns of your own, set dataset_name=null."
-                )
-                raise BadRow(f"{str(error).partition('. Add it')[0]}. {remedy}") from None
+                lack = f"{str(error).partition('. Add it')[0]}. {self.entry.dataset_name} needs it."
+                raise BadRow(f"{lack} For columns of your own, set dataset_name=null.") from None
             raise
         if example.answer is None and self._needs_answer:
             raise Skip("no answer")
-        if source.pads_with_nulls and type(example.prompt) is not str:
+        plain = type(example.prompt) is str
+        if source.pads_with_nulls and not plain:
             example.prompt, example.tools = without_nulls(example.prompt), without_nulls(example.tools)
             example.replies = tuple(map(without_nulls, example.replies))
         images = images_of(row, self.entry) if example.images is None else example.images
-        if images or self._gallery or _lists_images(example):
+        if images or self._gallery or ((example.replies or not plain) and _lists_images(example)):
             self._attach(example, row, images, source.locate(index)[0].base)
         return example
 
@@ -97,13 +96,9 @@ class Reader:
             return
         if self.entry.spec.hub_id and not (pictured or self.entry.spec.pictured):
             return  # in a built-in dataset of text, a mark is text
-        asked = "".join(
-            message.get("content") or "" for message in messages if message["role"] != "assistant"
-        )
+        asked = "".join(turn.get("content") or "" for turn in messages if turn["role"] != "assistant")
         if vision.placeholder in asked.replace(IMAGE_MARK, ""):
-            raise BadRow(
-                f"its text has the model's own {vision.placeholder}. Write {IMAGE_MARK} in its place."
-            )
+            raise BadRow(f"its text has the model's own {vision.placeholder}. Write {IMAGE_MARK} instead.")
         if any(listed(row.get(name)) for name in _OTHER_MEDIA if name in row):
             raise BadRow("has audio or video, which is not available. Remove that column.")
         if pictured or IMAGE_MARK in asked:
@@ -144,11 +139,8 @@ class Reader:
 
 
 def _lists_images(example: Example) -> bool:
-    for messages in (example.prompt, *example.replies):
-        for message in () if isinstance(messages, str) else messages:
-            if "images" in message:
-                return True
-    return False
+    earlier = [] if isinstance(example.prompt, str) else example.prompt
+    return any("images" in message for message in chain(earlier, *example.replies))
 
 
 def _around_question(entry: DataEntry) -> tuple[str, str]:

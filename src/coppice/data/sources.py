@@ -1,99 +1,32 @@
-"""Find an entry's rows: in files, a folder, a URL, the hub, a class, or Python objects."""
+"""Find an entry's rows in files, in a folder, at a URL or on the hub."""
 
 import glob
 import hashlib
-import inspect
-import json
 import os
 import re
 import shutil
 import tempfile
 import weakref
 from bisect import bisect_right
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from http.client import HTTPException, IncompleteRead
-from importlib import import_module
 from itertools import accumulate, chain
 from pathlib import Path
 from typing import Any
 from urllib.request import urlopen
 
-import xxhash
-
 from coppice.config.data import DATA_FILE, DataEntry
-from coppice.config.imports import import_object
 from coppice.config.secrets import public_url
-from coppice.data.files import BadRow, BadSource, Row, Source, open_file
+from coppice.data import arithmetic
+from coppice.data.files import BadRow, BadSource, Row, Source, first_line, open_file
+from coppice.data.objects import Objects
 from coppice.data.visual import mmpr_table
+from coppice.errors import InputError
 
 _NETWORK_SECONDS = 60  # the longest silence from a server
+_MOST_COLUMNS = 1024
 _FORMATS = ".jsonl, .json, .csv, .tsv, .txt, .parquet or .arrow"
-
-
-class Objects(Source):
-    """Rows from Python, or a `datasets.Dataset`, which stays in Arrow."""
-
-    def __init__(self, rows: Any, label: str, numbers: Sequence[int] | None = None) -> None:
-        if isinstance(rows, str | bytes | Mapping) or not isinstance(rows, Iterable):
-            raise BadSource(
-                f"{label} should be a list of dicts or one datasets.Dataset, not {type(rows).__name__}."
-            )
-        if hasattr(rows, "with_format") and hasattr(rows, "features"):
-            rows = rows.with_format(None)  # a copy, whose features can be changed
-            self._batch = 16 if _stop_decoding(rows.info.features) else 1024
-        if hasattr(rows, "with_format") and hasattr(rows, "features") and hasattr(rows, "__len__"):
-            self._rows = rows
-            self.pads_with_nulls = "Json(" not in repr(rows.features)
-        else:
-            self._rows = list(rows)
-        self.label = label
-        self.numbers = numbers or range(1, len(self._rows) + 1)
-
-    def _each(self) -> Iterator[Any]:
-        if isinstance(self._rows, list):
-            yield from self._rows
-            return
-        for columns in self._rows.iter(self._batch):  # many times faster than row by row
-            yield from (
-                dict(zip(columns, cells, strict=True)) for cells in zip(*columns.values(), strict=True)
-            )
-
-    def __iter__(self) -> Iterator[Row | BadRow]:
-        return map(_as_row, self._each())
-
-    def __getitem__(self, index: int) -> Row | BadRow:
-        return _as_row(self._rows[index])
-
-    def digest(self) -> bytes:
-        digest = hashlib.sha256()
-        for row in self._each():
-            digest.update(json.dumps(row, default=_stable_text, skipkeys=True).encode())
-        return digest.digest()
-
-
-def _stop_decoding(feature: Any) -> bool:
-    """Make `datasets` give each image as its file. Returns whether there is any."""
-    if isinstance(feature, dict):
-        return any(list(map(_stop_decoding, feature.values())))
-    if type(feature).__name__ == "Image":
-        feature.decode = False
-        return True
-    return hasattr(feature, "feature") and _stop_decoding(feature.feature)
-
-
-def _as_row(row: Any) -> Row | BadRow:
-    return row if isinstance(row, dict | Mapping) else BadRow('not a dict. Write each row as {"input": ...}.')
-
-
-def _stable_text(value: Any) -> Any:
-    """Something to hash for a value that JSON lacks, and that is the same in every process."""
-    if isinstance(value, Mapping):
-        return dict(value)
-    if isinstance(value, bytes):
-        return xxhash.xxh3_128_hexdigest(value)
-    if isinstance(value, set | frozenset):
-        return sorted(map(repr, value))
-    return re.sub(r" at 0x\w+", "", repr(value))
 
 
 class _Joined(Source):
@@ -121,13 +54,24 @@ class _Joined(Source):
         return hashlib.sha256(b"".join(part.digest() for part in self._parts)).digest()
 
 
+@contextmanager
+def reading(entry: DataEntry) -> Iterator[None]:
+    """A source that cannot be read becomes an error at the entry's key."""
+    try:
+        yield
+    except BadSource as error:
+        raise InputError.at(entry.key, str(error)) from error
+    except OSError as error:
+        raise InputError.at(entry.key, f"cannot read {error.filename}: {error.strerror}.") from error
+
+
 def open_source(entry: DataEntry) -> Source:
     """The rows of any entry but a user's class."""
     where, split = entry.data_path or entry.spec.hub_id, entry.split or "train"
     if where is None and entry.dataset_name == "arithmetic":
         if split not in ("train", "validation"):
             raise BadSource(f"arithmetic has no split {split}. Set split to train or validation.")
-        return Objects(import_module("coppice.data.arithmetic").rows(split), entry.dataset_name)
+        return Objects(arithmetic.rows(split), entry.dataset_name)
     if not entry.data_path and entry.spec.layout == "mmpr":
         where = str(mmpr_table(entry))
     if not entry.data_path and entry.spec.hub_splits:
@@ -147,9 +91,8 @@ def open_source(entry: DataEntry) -> Source:
         if matches := sorted(glob.glob(str(path), recursive=True)):
             return _files([match for match in matches if Path(match).is_file()], where, entry.file_format)
         if entry.names_files or not re.fullmatch(r"\w[\w.-]*(/\w[\w.-]*)?", where):
-            raise BadSource(
-                f"there is no file {where} (the working directory is {Path.cwd()}). Check data_path."
-            )
+            here = Path.cwd()
+            raise BadSource(f"there is no file {where} (the working directory is {here}). Check data_path.")
     subsets = entry.spec.subsets or (entry.subset,)
     return _join([_repository(str(path), subset, split, entry.spec.hub_file) for subset in subsets], where)
 
@@ -225,46 +168,28 @@ def _repository(where: str, subset: str | None, split: str, file: str | None) ->
     import datasets
 
     try:
-        files = datasets.load_dataset_builder(where, subset, data_files=file).config.data_files or {}
+        builder = datasets.load_dataset_builder(where, subset, data_files=file)
+        files = builder.config.data_files or {}
         if files and split not in files and "[" not in split and "+" not in split:
             raise _no_split(where, split, files)
         wanted = list(files.get(split, ()))
         if wanted and all(DATA_FILE.search(name) and Path(name).is_file() for name in wanted):
             return _files(wanted, where)  # our own readers keep values as written, and know line numbers
-        only = {"data_files": {split: wanted}, "verification_mode": "no_checks"} if wanted else {}
-        return Objects(datasets.load_dataset(where, subset, split=split, **only), where)
+        options = {"data_files": {split: wanted}, "verification_mode": "no_checks"} if wanted else {}
+        options |= _as_written(builder.info.features) if builder.name == "csv" else {}
+        return Objects(datasets.load_dataset(where, subset, split=split, **options), where)
     except BadSource:
         raise
     except Exception as error:
-        reason = str(error).strip().partition("\n")[0]
+        reason = f"{type(error).__name__}: {first_line(error)}"
         remedy = "Check the name, subset and split, or set data_path to a local copy."
-        raise BadSource(f"cannot load {where} ({type(error).__name__}: {reason}). {remedy}") from error
+        raise BadSource(f"cannot load {where} ({reason}). {remedy}") from error
 
 
-def open_class(entry: DataEntry) -> tuple[Source, Source | None]:
-    """The rows of a user's class, and those that it holds out itself, if it does."""
-    name = entry.dataset_name
-    build = import_object(name, f"{entry.key}.dataset_name")
-    options = entry.model_dump(exclude_none=True, exclude={"key", "role", "repeat", "max_samples"})
-    for option in ("data_path", "subset", "split"):
-        if options.get(option, "train") != "train" and option not in accepted(build, options):
-            raise BadSource(f"{name} takes no {option}. Add that parameter, or set {option} to null.")
-    try:
-        built = build(**accepted(build, options) | (entry.model_extra or {}))
-    except Exception as error:
-        raise BadSource(f"{name} failed: {type(error).__name__}: {error}") from error
-    if splits := getattr(built, "formatted_ds", None):
-        rows, held_out = splits.get(entry.role), splits.get("validation")
-    else:
-        rows, held_out = getattr(built, "dataset", built), getattr(built, "val_dataset", None)
-    if not isinstance(rows, Iterable) and hasattr(rows, "__len__"):
-        rows = [rows[index] for index in range(len(rows))]
-    held = Objects(held_out, name) if held_out is not None and entry.role == "train" else None
-    return Objects(rows, name), held
+def _as_written(columns: Iterable[str] | None) -> dict[str, Any]:
+    """Options that keep a CSV's cells as text. `datasets` would make 7 of 007, and a null of None."""
+    from datasets import Features, Value
 
-
-def accepted(function: Any, options: Mapping[str, Any]) -> dict[str, Any]:
-    """Those of `options` that `function` can take as keywords."""
-    parameters = inspect.signature(function).parameters
-    takes_all = any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values())
-    return {name: value for name, value in options.items() if takes_all or name in parameters}
+    if columns:
+        return {"features": Features(dict.fromkeys(columns, Value("string"))), "na_filter": False}
+    return {"converters": dict.fromkeys(range(_MOST_COLUMNS), str), "na_filter": False}

@@ -14,7 +14,7 @@ from coppice.config import Config
 from coppice.config.imports import import_object
 from coppice.data.build import Data, too_few
 from coppice.data.loaders import BatchedDataDict, Epoch, Loader, MessageLog, next_batch
-from coppice.data.sources import accepted
+from coppice.data.objects import accepted
 from coppice.errors import InputError, Problem, RunError, noting
 
 _FUNCTION = "data.custom_dataloader"
@@ -41,7 +41,6 @@ class PromptStream:
         self._iterators = {name: iter(loader) for name, loader in self._loaders.items()}
         self._drawn = dict.fromkeys(self._loaders, 0)
         self._batches_per_step = self._size // batch_size
-        self._records: dict[str, Any] = {}
         self.steps: int | None = None  # the bound that epochs set; multiple dataloaders never end
         if not settings.use_multiple_dataloader and config.loop.max_num_epochs > 0:
             self.steps = len(self._loaders["train"]) * config.loop.max_num_epochs
@@ -67,14 +66,9 @@ class PromptStream:
             raise InputError(problems)
         return batch_size or 1
 
-    def set_records(self, records: Mapping[str, Any]) -> None:
-        """More keywords for the next call of the mixing function."""
-        self._records |= records
-
     def take(self, step: int, rewards: Mapping[str, float]) -> list[Any]:
         """The next step's rows. `rewards` has the recent mean reward of each dataset that has one."""
-        records = {"step": step, "rewards": dict(rewards), "expected_num_prompts": self._size} | self._records
-        self._records = {}
+        records = {"step": step, "rewards": dict(rewards), "expected_num_prompts": self._size}
         batch = self._by_function(step, records) if self._function else self._by_weight()
         return [log.prompt for log in batch["message_log"]]
 
@@ -88,11 +82,10 @@ class PromptStream:
         return BatchedDataDict.from_batches(batches)
 
     def _by_function(self, step: int, records: Mapping[str, Any]) -> Mapping[str, Any]:
+        records = accepted(self._function, records)
         try:
             with _seeded(self._seed, step):
-                result = self._function(
-                    self._iterators, dict(self._loaders), **accepted(self._function, records)
-                )
+                result = self._function(self._iterators, dict(self._loaders), **records)
         except RunError:
             raise
         except StopIteration as error:
@@ -113,9 +106,7 @@ class PromptStream:
             case [{"message_log": [*logs]}, {**iterators}]:
                 pass
             case _:
-                return (
-                    "did not return (batch, data_iterators). Join batches with BatchedDataDict.from_batches."
-                )
+                return "did not return (batch, data_iterators). Use BatchedDataDict.from_batches."
         if len(logs) != self._size:
             return (
                 f"returned {len(logs)} prompts, but {self._size_key} is {self._size}. "

@@ -12,7 +12,7 @@ from PIL import Image
 from transformers import AutoProcessor, processing_utils
 from transformers.video_processing_utils import VideoProcessorMixin
 
-from coppice.data.files import BadRow
+from coppice.data.files import BadRow, first_line
 from coppice.data.images import opened, size_of
 from coppice.errors import InputError
 from coppice.types import ImageToken, Picture
@@ -132,7 +132,7 @@ class Vision:
         try:
             return self.processor(text=[self.placeholder * count], images=images, **options, **_SHAPE_ONLY)
         except Exception as error:
-            reason = str(error).strip().partition("\n")[0].partition(", got")[0]
+            reason = first_line(error).partition(", got")[0]
             raise BadRow(f"the model's processor refuses an image ({reason}). Resize it.") from error
 
 

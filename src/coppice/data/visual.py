@@ -12,32 +12,31 @@ import xxhash
 from coppice.config.data import DataEntry
 from coppice.data.attach import keep, listed
 from coppice.data.cells import Skip, as_text, column, decoded, filled
-from coppice.data.files import BadRow, BadSource, Row
+from coppice.data.files import BadRow, BadSource, Row, first_line
 from coppice.data.images import fetched, opened, picture_of
+from coppice.data.layouts import Example
 from coppice.types import IMAGE_MARK
-
-Asked = tuple[str, str | None, list[Any]]  # a question with its mark, the answer, and its images
 
 COCO = "http://images.cocodataset.org"
 _REFCOCO_SIDE, _BOX_SCALE = 256, 1000
 
 
-def clevr(row: Row, entry: DataEntry) -> Asked:
+def clevr(row: Row, entry: DataEntry) -> Example:
     solution = as_text(column(row, "solution")) or ""
     tagged = re.search("<answer>(.*?)</answer>", solution, re.DOTALL)
     return _asked(column(row, "problem"), (tagged[1] if tagged else solution).strip(), column(row, "image"))
 
 
-def geometry(row: Row, entry: DataEntry) -> Asked:
+def geometry(row: Row, entry: DataEntry) -> Example:
     return _asked(column(row, "problem"), column(row, "answer"), column(row, "images"))
 
 
-def mmpr(row: Row, entry: DataEntry) -> Asked:
+def mmpr(row: Row, entry: DataEntry) -> Example:
     question = column(column(row, "extra_info"), "question")
     return _asked(question, column(column(row, "reward_model"), "ground_truth"), column(row, "images"))
 
 
-def refcoco(row: Row, entry: DataEntry) -> Asked:
+def refcoco(row: Row, entry: DataEntry) -> Example:
     """The caption is drawn from the row, so it is the same in every run. Validation has the longest."""
     image = opened(picture_of(_coco_file(column(row, "image_path"), entry)))
     captions, box = decoded(column(row, "captions")), decoded(column(row, "bbox"))
@@ -50,11 +49,11 @@ def refcoco(row: Row, entry: DataEntry) -> Asked:
     return _asked(question, corners, image.resize((_REFCOCO_SIDE, _REFCOCO_SIDE)))
 
 
-def _asked(question: Any, answer: Any, cell: Any) -> Asked:
+def _asked(question: Any, answer: Any, cell: Any) -> Example:
     if len(images := listed(cell)) > 1:
         raise Skip("several images")
     text = filled((as_text(question) or "").replace(IMAGE_MARK, "").strip())
-    return IMAGE_MARK + text, as_text(answer), images
+    return Example(IMAGE_MARK + text, as_text(answer), images=images)
 
 
 def _coco_file(name: str, entry: DataEntry) -> Path:
@@ -83,7 +82,7 @@ def mmpr_table(entry: DataEntry) -> Path:
                 packed.extractall(unpacked)
                 Path(unpacked, "images").rename(images)
     except Exception as error:
-        reason = str(error).strip().partition("\n")[0]
+        reason = f"{type(error).__name__}: {first_line(error)}"
         remedy = "Check download_dir, or set data_path to a local copy."
-        raise BadSource(f"cannot fetch {repository} ({type(error).__name__}: {reason}). {remedy}") from error
+        raise BadSource(f"cannot fetch {repository} ({reason}). {remedy}") from error
     return table

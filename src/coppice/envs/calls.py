@@ -5,12 +5,11 @@ import re
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass
-from itertools import takewhile
 from typing import TYPE_CHECKING, Any
 
 from coppice.envs.answers import without_thoughts
 from coppice.errors import InputError
-from coppice.types import Message
+from coppice.types import Message, common_length
 
 if TYPE_CHECKING:
     from coppice.data.chat import Chat
@@ -33,9 +32,8 @@ def exchange(content: str, calls: list[Call], results: list[str], turn: int, enc
     for index, (call, result) in enumerate(zip(calls, results, strict=True)):
         call_id = call.id or f"c{turn:04d}{index:04d}"  # some templates insist on nine characters
         arguments = json.dumps(call.arguments, ensure_ascii=False) if encoded else call.arguments
-        written.append(
-            {"id": call_id, "type": "function", "function": {"name": call.name, "arguments": arguments}}
-        )
+        function = {"name": call.name, "arguments": arguments}
+        written.append({"id": call_id, "type": "function", "function": function})
         answers.append({"role": "tool", "name": call.name, "tool_call_id": call_id, "content": result})
     return [{"role": "assistant", "content": content, "tool_calls": written}, *answers]
 
@@ -126,7 +124,7 @@ def learn_syntax(chat: "Chat", schemas: list[dict[str, Any]], key: str) -> Synta
     for encoded in (False, True):
         reply, result = exchange("", [call], [_TEXT], 0, encoded)
         one, two = render(reply), render(exchange("", [call] * 2, [_TEXT] * 2, 0, encoded)[0])
-        one, two = (text.removeprefix(_shared_start(head, text)) for text in (one, two))
+        one, two = (text[common_length(head, text) :] for text in (one, two))
         for marker, keys, lead in _forms(one, two):
             syntax = Syntax(
                 encoded, marker, keys, lead, two.count(_NAME) == 2, prompt.rstrip().endswith("<think>")
@@ -140,10 +138,6 @@ def learn_syntax(chat: "Chat", schemas: list[dict[str, Any]], key: str) -> Synta
     raise refusal("does not write calls to tools with their arguments as JSON")
 
 
-def _shared_start(a: str, b: str) -> str:
-    return "".join(x for x, _ in takewhile(lambda pair: pair[0] == pair[1], zip(a, b, strict=False)))
-
-
 def _forms(one: str, two: str) -> Iterator[tuple[str, tuple[str, str] | None, str]]:
     """The markers, keys and leads that might explain a reply with one call and a reply with two."""
     for brace in re.finditer("{", one):
@@ -154,6 +148,6 @@ def _forms(one: str, two: str) -> Iterator[tuple[str, tuple[str, str] | None, st
             yield one[: brace.start()].strip().removesuffix("[").strip(), (names[0], arguments[0]), ""
     if _NAME in one:
         befores = (two if _NAME in two else one).split(_NAME)[:-1]
-        marker = _shared_start(befores[0][::-1], befores[-1][::-1])[::-1].strip()
-        if marker:
+        shared = common_length(befores[0][::-1], befores[-1][::-1])
+        if marker := befores[0][len(befores[0]) - shared :].strip():
             yield marker, None, befores[0].rpartition(marker)[0].lstrip()

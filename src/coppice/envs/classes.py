@@ -50,18 +50,16 @@ def load_class(key: str, block: EnvConfig) -> Host:
 def _hash(kind: type, options: dict[str, Any]) -> str:
     """Of the options, and of the methods and plain constants of the class and its bases."""
     members = {}
-    for base in reversed(kind.__mro__):
-        for name, member in (
-            vars(base).items() if base.__module__ not in ("builtins", "typing", "abc") else ()
-        ):
+    bases = [base for base in kind.__mro__ if base.__module__ not in ("builtins", "typing", "abc")]
+    for base in reversed(bases):
+        for name, member in vars(base).items():
             member = getattr(member, "__func__", getattr(member, "fget", member))
             if inspect.isfunction(member) and (name == "__init__" or not name.startswith("__")):
                 members[f"{base.__name__}.{name}"] = code_hash(member)
             elif isinstance(member, str | int | float) and not name.startswith("__"):
                 members[name] = repr(member)
-    return hashlib.sha256(json.dumps([members, options], sort_keys=True, default=str).encode()).hexdigest()[
-        :16
-    ]
+    text = json.dumps([members, options], sort_keys=True, default=str)
+    return hashlib.sha256(text.encode()).hexdigest()[:16]
 
 
 class ClassHost(Host):

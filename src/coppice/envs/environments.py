@@ -63,9 +63,7 @@ class Environments:
     def needs_answer(self, env_name: str) -> bool:
         """Whether rows must have a gold answer to be scored."""
         host = self._hosts.get(env_name)
-        return any(reward.needs_answer for reward in self._rewards[env_name]) or bool(
-            host and host.needs_answer
-        )
+        return any(part.needs_answer for part in (*self._rewards[env_name], host) if part)
 
     def rewards(self, env_name: str) -> list[Reward]:
         return self._rewards[env_name]

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Self
 
-from coppice.config.secrets import public_url
+from coppice.config.secrets import public_url, without_variables
 from coppice.types import Message
 
 _QUOTE_LENGTH = 16  # this many characters in common with a message make a quotation
@@ -40,12 +40,9 @@ class Fault:
 
     def explain(self, messages: list[Message]) -> str:
         """The reason, in words that are safe to log: conversations may be private."""
-        detail = public_url(self.detail)[:_DETAIL_LENGTH]
-        if not detail or any(
-            _quotes(detail, str(message.get("content") or "").strip()) for message in messages
-        ):
-            return self.summary
-        return f"{self.summary} ({detail})"
+        detail = public_url(without_variables(self.detail))[:_DETAIL_LENGTH]
+        private = any(_quotes(detail, str(message.get("content") or "").strip()) for message in messages)
+        return f"{self.summary} ({detail})" if detail and not private else self.summary
 
 
 Outcome = Score | Fault

@@ -12,10 +12,13 @@ import subprocess
 import sys
 from collections.abc import Mapping
 from contextlib import suppress
+from functools import partial
 from multiprocessing.connection import Connection
+from pathlib import Path
 from typing import Any
 
 from coppice.config.env import EnvConfig
+from coppice.config.imports import SOURCES
 from coppice.envs.outcome import Fault, Outcome
 from coppice.envs.rewards import Reward
 from coppice.envs.seats import Seats
@@ -26,9 +29,8 @@ _STARTUP_SECONDS = 120.0  # for imports, which do not count against a reply's de
 class Worker:
     """One process at a time running `coppice.envs.worker`: a dead one is replaced at the next call."""
 
-    def __init__(self, specs: list[str], deadline: float) -> None:
-        self._specs = specs
-        self._deadline = deadline
+    def __init__(self, specs: list[str], sources: Mapping[Path, bytes], deadline: float) -> None:
+        self._specs, self._sources, self._deadline = specs, sources, deadline
         self._process: subprocess.Popen[bytes] | None = None
         self._ready = self._lost = False
 
@@ -44,7 +46,7 @@ class Worker:
             )
             self._pipe = Connection(ours.detach())
         self._ready = False
-        self._pipe.send((self._specs, self._deadline))
+        self._pipe.send((self._specs, self._sources, self._deadline))
 
     async def prepare(self) -> Fault | None:
         """Wait until a process has imported the functions."""
@@ -105,7 +107,8 @@ class ProcessCaller:
     """One environment's workers."""
 
     def __init__(self, block: EnvConfig, specs: list[str]) -> None:
-        self._workers = Seats(lambda: Worker(specs, block.deadline), block.num_workers)
+        # A worker that starts late must score as the first one does, though a file has been edited since.
+        self._workers = Seats(partial(Worker, specs, dict(SOURCES), block.deadline), block.num_workers)
 
     async def start(self) -> None:
         """Let the first worker import while the model loads.

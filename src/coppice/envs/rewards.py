@@ -2,17 +2,18 @@
 
 import inspect
 import json
-import math
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
 from numbers import Real
 from typing import Any
 
+from pydantic import ValidationError
+
 from coppice.config.code import code_hash
-from coppice.config.env import FROM_PYTHON, EnvConfig
+from coppice.config.env import FROM_PYTHON, EnvConfig, WeightedReward
 from coppice.config.imports import import_object
 from coppice.config.named_rewards import NamedReward
-from coppice.errors import InputError, Problem
+from coppice.errors import InputError, Problem, noting
 
 _ARGUMENTS = ("response", "messages", "answer", "row")
 _GRADERS = {
@@ -56,14 +57,11 @@ def load_rewards(key: str, block: EnvConfig, passed: Any) -> list[Reward]:
     rewards: list[Reward] = []
     problems: list[Problem] = []
     for index, entry in enumerate(entries):
-        try:
+        with noting(problems):
             reward = _load(f"{key}[{index}]" if len(entries) > 1 else key, entry, block)
-        except InputError as error:
-            problems += error.problems
-            continue
-        while any(reward.name == other.name for other in rewards):
-            reward = replace(reward, name=f"{reward.name}_{index + 1}")
-        rewards.append(reward)
+            while any(reward.name == other.name for other in rewards):
+                reward = replace(reward, name=f"{reward.name}_{index + 1}")
+            rewards.append(reward)
     if problems:
         raise InputError(problems)
     return rewards
@@ -73,18 +71,19 @@ def _is_weighted_pair(entry: Any) -> bool:
     return isinstance(entry, list | tuple) and len(entry) == 2 and isinstance(entry[1], Real)
 
 
+class _Passed(WeightedReward):
+    function: Any
+
+
 def _unpack(key: str, entry: Any) -> tuple[Any, float, str | None]:
     """An entry's function, weight and name."""
     if _is_weighted_pair(entry):
         entry = {"function": entry[0], "weight": entry[1]}
-    elif not isinstance(entry, Mapping):
-        entry = {"function": entry}
-    if not {"function"} <= set(entry) <= {"function", "weight", "name"}:
-        raise InputError.at(key, "should have the key function, and may have weight and name.")
-    weight = entry.get("weight", 1.0)
-    if not isinstance(weight, Real) or not math.isfinite(weight):
-        raise InputError.at(key, "its weight should be a finite number.")
-    return entry["function"], float(weight), entry.get("name")
+    try:
+        part = _Passed.model_validate(entry if isinstance(entry, Mapping) else {"function": entry})
+    except ValidationError:
+        raise InputError.at(key, "should have a function, and may have a finite weight and a name.") from None
+    return part.function, part.weight, part.name
 
 
 def _load(key: str, entry: Any, block: EnvConfig) -> Reward:

@@ -26,6 +26,7 @@ from coppice.envs.background import BackgroundLoop
 
 _OUTPUT_BYTES = 4000
 _STARTUP_SECONDS = 30.0
+_SYSTEM_LIBRARIES = ("/lib", "/lib64", "/usr/lib", "/usr/lib64", "/etc/ld.so.cache")
 # For each processor: its seccomp id, and the system calls that start a process, open a socket, reach the
 # keyring, or hold memory outside the address space.
 _FORBIDDEN = {
@@ -146,15 +147,7 @@ def _arguments() -> list[str]:
         python = os.path.realpath(getattr(sys, "_base_executable", python))  # a venv with its own copy
     arguments = ["--unshare-all", "--unshare-user", "--die-with-parent", "--cap-drop", "ALL"]
     arguments += ["--uid", "65534", "--gid", "65534", "--hostname", "sandbox", "--chdir", "/"]
-    for path in (
-        "/lib",
-        "/lib64",
-        "/usr/lib",
-        "/usr/lib64",
-        "/etc/ld.so.cache",
-        str(Path(library).parent),
-        python,
-    ):
+    for path in (*_SYSTEM_LIBRARIES, str(Path(library).parent), python):
         arguments += ["--ro-bind-try", path, path]
     if os.path.isdir(packages := os.path.join(library, "site-packages")):
         arguments += ["--tmpfs", packages, "--remount-ro", packages]

@@ -10,6 +10,7 @@ from typing import Any
 
 import math_verify
 from latex2sympy2_extended.antlr_parser import PSParser
+from sympy import Integer
 
 from coppice.envs.answers import between_tags, final_answer, without_echo
 from coppice.envs.outcome import Fault, Outcome, Score
@@ -42,6 +43,8 @@ _REWRITES = [
         (rf"\\boxed\{{\\text(?:bf)?\{{\s*({_NUMBER})( [A-Za-z ]+)\}}\}}", r"\\boxed{\1\\text{\2}}"),
         (rf"(?<![\w)*])(\*{{1,3}}|_{{1,2}}|[`\"])({_NUMBER})\1(?![\w(])", r"\2"),
         (r"((?<!\d):|#|[\u3000-\u9fff\uff1a])(?=-?\d)", r"\1 "),
+        (rf"(^|\bis |[:=] )\(({_NUMBER})\)(?=\W*\Z)", r"\1\2"),
+        (r"(?<=\d) \([\d. ]+(?:[-+*/x\u00d7][\d. ]+)+\)(?=[^\d$}\\]*\Z)", ""),  # its working, not a factor
         (r"(?i)\bto answer\b", "to solve"),  # it takes the first number after the word "answer"
     ]
 ]
@@ -51,6 +54,10 @@ _WORD = re.compile(r"(?<![\\A-Za-z])[A-Za-z]{3,}")
 _OPTIONS = re.compile(
     rf"(?<![\d.])(?>{_NUMBER})(?:,? or (?>{_NUMBER})|(?:[,;]?\s+(?:or )?(?>{_NUMBER})){{2,}}+)(?=\D*\Z)"
 )
+_DECIMAL = re.compile(r"\d+(?:\.\d+)?")
+_SUM = re.compile(r"(?:[-+*/()\d. \u00d7\u00f7]|\\times|\\cdot|\\div)+")
+# Most gold answers and many replies. math-verify reads them the same way, but takes a millisecond.
+_LAST_BOX = re.compile(r"\\boxed\{(0|-?[1-9][0-9]{0,14})\}(?:\$*|\s*\\[)\]])\.?\Z")
 
 
 @dataclass(frozen=True)
@@ -75,7 +82,7 @@ def grade(response: str, answer: str, messages: list[Message]) -> Outcome:
     if not given:
         return Score(0.0)
     extracted = str(given[-1])  # math-verify puts the text that it read after the expression
-    if not _equal(gold, given):
+    if not _equal(gold, given) or _is_anagram(extracted, gold) or _restates(extracted, reply, gold, messages):
         return Score(0.0, extracted)
     if options := _hedge(reply, gold):
         return Score(0.0, options)
@@ -102,9 +109,7 @@ def geo3k(response: str, answer: str, format_score: float) -> Outcome:
 @lru_cache(maxsize=256)
 def _read_gold(answer: str) -> _Gold:
     text = _tidy(final_answer(answer))
-    if re.fullmatch(
-        r"-?\d+(\.\d+)?e[+-]\d\d", text
-    ):  # how Python prints a float column; LaTeX sees Euler's e
+    if re.fullmatch(r"-?\d+(\.\d+)?e[+-]\d\d", text):  # how Python prints a float; LaTeX sees Euler's e
         text = format(Decimal(text), "f")
     text = re.sub(r"^\\[(\[](.*)\\[)\]]$", r"\1", text)
     small = re.fullmatch(r"-?0\.(0*)\d+", text)  # rounding must not turn a small answer into zero
@@ -130,6 +135,24 @@ def _is_bare(reply: str, gold: _Gold) -> bool:
     return not _WORD.search(reply) and ("\\" in reply or not re.fullmatch(_NUMBER, gold.text))
 
 
+def _is_anagram(extracted: str, gold: _Gold) -> bool:
+    """To math-verify a word is a product of letters, in any order."""
+    words = all(map(_WORD.fullmatch, (extracted, gold.text)))
+    return words and extracted.casefold() != gold.text.casefold()
+
+
+def _restates(extracted: str, reply: str, gold: _Gold, messages: list[Message]) -> bool:
+    """Whether the reply gives a sum of the question's own numbers, such as `7 + 5`, and never its result."""
+    result, terms = gold.text.lstrip("-").replace(",", ""), _DECIMAL.findall(extracted)
+    if not (_DECIMAL.fullmatch(result) and _SUM.fullmatch(extracted) and len(terms) > 1):
+        return False
+    if "." in result and re.fullmatch(_NUMBER, extracted):  # 1/2 is a way of writing 0.5
+        return False
+    asked = " ".join(str(message["content"]) for message in messages if message["role"] == "user")
+    written = _DECIMAL.findall(f"{reply} {reply.replace(',', '')}")
+    return set(terms) <= set(_DECIMAL.findall(asked)) and result not in written
+
+
 def _hedge(reply: str, gold: _Gold) -> str | None:
     """The list that an unboxed reply ends with, if it holds the right answer among wrong ones."""
     if r"\boxed" in reply:
@@ -149,6 +172,8 @@ def _boxed(text: str) -> str:
 
 
 def _parse(text: str) -> list[Any]:
+    if (box := _LAST_BOX.search(text)) and text.count("boxed") == 1 and "final answer" not in text.lower():
+        return [Integer(box[1]), box[1]]
     return math_verify.parse(text, parsing_timeout=None)
 
 

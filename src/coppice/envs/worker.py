@@ -20,9 +20,9 @@ _GRACE_SECONDS = 5.0
 
 
 def serve(pipe: Connection) -> None:
-    specs, deadline = pipe.recv()
+    specs, sources, deadline = pipe.recv()
     try:
-        functions = {spec: import_object(spec, "") for spec in specs}
+        functions = {spec: import_object(spec, "", sources) for spec in specs}
     except Exception as error:
         pipe.send(Fault("failed to import", str(error)))
         return
@@ -49,9 +49,7 @@ def _call(function: Callable[..., Any], arguments: dict[str, Any]) -> Outcome:
 if __name__ == "__main__":
     if sys.platform == "linux":
         ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
-    signal.signal(
-        signal.SIGTERM, lambda *_: None
-    )  # a scheduler sends it to every process, and the run decides
+    signal.signal(signal.SIGTERM, lambda *_: None)  # a scheduler sends it to all, and the run decides
     descriptor = int(sys.argv.pop())
     os.set_inheritable(descriptor, False)
     with suppress(EOFError, ConnectionError):  # the run is over

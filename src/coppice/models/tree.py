@@ -12,6 +12,8 @@ from itertools import pairwise
 
 import numpy as np
 
+from coppice.types import common_length
+
 # A pass has a fixed cost of about this many tokens, so a trunk that saves fewer is recomputed instead.
 TRUNK_SAVING = 32
 # Attention takes a node's keys in one piece. A cap bounds its scores and masks.
@@ -57,11 +59,6 @@ class Trunk:
 
     tokens: Sequence[int]
     branches: "list[Trunk | list[int]]"
-
-
-def common_length(first: Sequence[int], second: Sequence[int]) -> int:
-    differing = (index for index, (a, b) in enumerate(zip(first, second, strict=False)) if a != b)
-    return next(differing, min(len(first), len(second)))
 
 
 def build_tree(sequences: Sequence[Sequence[int]], held: int = 0) -> Tree:

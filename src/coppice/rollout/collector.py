@@ -126,9 +126,8 @@ class Collector:
             seed = (self.seed, _STREAMS[split], number)
             for index in range(samples):
                 session = self.environments.open(prompt, zlib.crc32(repr(seed).encode()))
-                players.append(
-                    _Player(prompt, session, play(prompt, session, self.chat, self.limits, seed, index))
-                )
+                episode = play(prompt, session, self.chat, self.limits, seed, index)
+                players.append(_Player(prompt, session, episode))
                 table.advance(players[-1], None)
         with closing(self.generator.generate((), table)) as finished:
             for number, _, sample in finished:
@@ -140,10 +139,8 @@ class Collector:
         with clock.time("reward_calculation"):
             episodes, size = self._scored(played.players), played.samples
         return [
-            Group(
-                played.first_id + start // size, played.players[start].prompt, episodes[start : start + size]
-            )
-            for start in range(0, len(episodes), size)
+            Group(played.first_id + at // size, played.players[at].prompt, episodes[at : at + size])
+            for at in range(0, len(episodes), size)
         ]
 
     def close(self) -> None:
@@ -152,35 +149,25 @@ class Collector:
 
     def _scored(self, players: Sequence[_Player]) -> list[Episode]:
         self.console.phase("scoring", len(players))
-        episodes = []
+        episodes: list[Episode] = []
         for player in players:
-            if player.episode and player.verdict:
-                verdict = player.verdict.result()  # it has its own deadline
-                episodes.append(
-                    player.episode
-                    if player.episode.feedback.failure
-                    else replace(player.episode, feedback=verdict)
-                )
-                self.console.advance()
+            assert player.episode and player.verdict  # the generator ends only when every episode has
+            verdict, played = player.verdict.result(), player.episode.feedback  # it has its own deadline
+            episodes.append(replace(player.episode, feedback=played if played.failure else verdict))
+            self.console.advance()
         for name, scorer in self.scorers.items():
-            own = [
-                at
-                for at, x in enumerate(episodes)
-                if players[at].prompt.env_name == name and x.feedback.reward is not None
-            ]
+            scored = (at for at, episode in enumerate(episodes) if episode.feedback.reward is not None)
+            own = [at for at in scored if players[at].prompt.env_name == name]
             scores = scorer([(episodes[at].messages, players[at].prompt.tools) for at in own])
             for at, score in zip(own, scores, strict=True):
-                episodes[at] = replace(
-                    episodes[at], feedback=_with_score(episodes[at].feedback, score, players[at].prompt)
-                )
+                feedback = _with_score(episodes[at].feedback, score, players[at].prompt)
+                episodes[at] = replace(episodes[at], feedback=feedback)
         return episodes
 
 
 def _with_score(feedback: Feedback, score: float | str, prompt: Prompt) -> Feedback:
     if isinstance(score, str):
-        return replace(
-            feedback, reward=None, failure=f"reward model, row {prompt.row} of {prompt.dataset}: {score}"
-        )
-    return replace(
-        feedback, reward=(feedback.reward or 0.0) + score, parts={**feedback.parts, "reward_model": score}
-    )
+        failure = f"reward model, row {prompt.row} of {prompt.dataset}: {score}"
+        return replace(feedback, reward=None, failure=failure)
+    parts = {**feedback.parts, "reward_model": score}
+    return replace(feedback, reward=(feedback.reward or 0.0) + score, parts=parts)

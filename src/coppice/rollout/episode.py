@@ -57,12 +57,12 @@ def play(
             tokens = tokens + chat.continuation(messages, observation, prompt.tools, stopped)
             messages += observation if len(tokens) < limits.total_tokens else ()
     except (BadRow, UnicodeError) as error:
-        failure = (
-            f"its observation cannot be shown: {error if isinstance(error, BadRow) else 'it is not Unicode'}"
-        )
+        why = error if isinstance(error, BadRow) else "it is not Unicode"
+        failure = f"its observation cannot be shown: {why}"
     if no_room and not samples:
         failure = "its opening leaves no room for a reply; raise policy.max_total_sequence_length"
     cut_off = no_room or not samples or any(each.stop_reason == "length" for each in samples)
+    where = f"env.{prompt.env_name}, row {prompt.row} of {prompt.dataset}"
     return Episode(
         Sample(
             [token for each in samples for token in each.tokens],
@@ -70,9 +70,7 @@ def play(
             "length" if cut_off else samples[-1].stop_reason,
         ),
         messages,
-        Feedback(None, failure=f"env.{prompt.env_name}, row {prompt.row} of {prompt.dataset}: {failure}")
-        if failure
-        else Feedback(0.0),
+        Feedback(None, failure=f"{where}: {failure}") if failure else Feedback(0.0),
         Targets(tokens[: positions[-1] + 1] if positions else tokens, positions),
         [len(each.tokens) for each in samples],
         out_of_turns=len(samples) == limits.turns and bool(turn.observation),
