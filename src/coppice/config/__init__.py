@@ -1,8 +1,8 @@
 """Recipes: their typed schema, and how a file and its overrides become one."""
+# ruff: noqa: F401
 
-from coppice.config.data import DataConfig, DataEntry
+from coppice.config.data import DataEntry
 from coppice.config.env import EnvConfig
-from coppice.config.evaluation import EvalConfig
 from coppice.config.logger import LoggerConfig
 from coppice.config.lora import LoraConfig
 from coppice.config.loss import LossConfig
@@ -11,33 +11,5 @@ from coppice.config.optimizer import MegatronSchedule, OptimizerPlan, Stage, Sta
 from coppice.config.policy import GenerationConfig, PolicyConfig, TokenizerConfig
 from coppice.config.recipe import Recipe, load_recipe
 from coppice.config.rl import GaeConfig, GrpoConfig, RewardConfig, ValueLossConfig
-from coppice.config.schema import CheckpointingConfig, ClusterConfig, Config
+from coppice.config.schema import CheckpointingConfig, Config
 from coppice.config.supervised import DpoConfig
-
-__all__ = [
-    "CheckpointingConfig",
-    "ClusterConfig",
-    "Config",
-    "DataConfig",
-    "DataEntry",
-    "DpoConfig",
-    "EnvConfig",
-    "EvalConfig",
-    "GaeConfig",
-    "GenerationConfig",
-    "GrpoConfig",
-    "LoggerConfig",
-    "LoraConfig",
-    "LossConfig",
-    "MegatronSchedule",
-    "MetricCheck",
-    "OptimizerPlan",
-    "PolicyConfig",
-    "Recipe",
-    "RewardConfig",
-    "Stage",
-    "StagedSchedule",
-    "TokenizerConfig",
-    "ValueLossConfig",
-    "load_recipe",
-]

@@ -63,11 +63,8 @@ def place(config: Config, training: bool = True) -> Placement:
         policy = _apart(config, free, room)
     placement = Placement([policy[0] + beside, *policy[1:], *scoring])
     trained = config.trained_models if training else {}
-    if problems := [
-        problem
-        for name, model in trained.items()
-        if (problem := _indivisible(name, model, placement.count(TRAIN)))
-    ]:
+    faults = (_indivisible(name, model, placement.count(TRAIN)) for name, model in trained.items())
+    if problems := list(filter(None, faults)):
         raise InputError(problems)
     return placement
 

@@ -20,8 +20,9 @@ from coppice.config.overrides import apply_override
 from coppice.config.placement import place
 from coppice.config.puzzle import with_puzzle_data
 from coppice.config.refusals import DORMANT, refused
-from coppice.config.rules import conflicts, late_conflicts, unread_line_breaks
+from coppice.config.rules import conflicts, late_conflicts
 from coppice.config.schema import Config
+from coppice.config.stops import unread_line_breaks
 from coppice.config.tree import (
     KeyPath,
     Tree,

@@ -1,7 +1,5 @@
 """Settings that are each valid but cannot go together, or that would train nothing."""
 
-import re
-import warnings
 from collections.abc import Iterator
 
 from coppice.config.algorithms import controller_lag
@@ -10,7 +8,7 @@ from coppice.config.metrics import logged_name, unknown_metric
 from coppice.config.policy import PolicyConfig
 from coppice.config.rl import GrpoConfig, RewardScalingConfig
 from coppice.config.schema import Config
-from coppice.config.tree import KeyPath, Tree, get, key_of, path_of
+from coppice.config.tree import Tree, get, path_of
 from coppice.errors import Problem
 
 # Keys outside the schema that only `_restatements` reads: they can repeat another key, and no more.
@@ -19,9 +17,8 @@ RESTATED = {
     "policy.generation": "val_temperature val_top_k val_top_p",
     "async_rl.sampler": "max_lookahead_versions",
 }
-_LATEX = """ne neq neg nu nabla not notin ni nleq ngeq nless ngtr nmid nsubseteq nexists natural newline
-    newpage newcommand noindent nonumber notag normalsize"""
-_BACKSLASH_N = re.compile(rf"(?!\\({'|'.join(_LATEX.split())})(?![A-Za-z]))\\n")
+_NOT_WITH_CISPO = ["ratio_clip_c", "sequence_level_importance_ratios"]
+_NOT_WITH_CISPO += ["force_on_policy_ratio", "disable_ppo_ratio"]
 
 
 def conflicts(config: Config, tree: Tree, training: bool) -> Iterator[Problem]:
@@ -49,21 +46,8 @@ def late_conflicts(config: Config) -> Iterator[Problem]:
     if config.value:
         yield from _updates(config, config.value.train_global_batch_size, "value")
     if config.value and config.value.lora and config.value.lora.dropout:
-        yield Problem(
-            f"value{config.value.lora_key.removeprefix('policy')}.dropout", "is not for RL. Set it to 0."
-        )
-
-
-def unread_line_breaks(tree: Tree, overridden: set[KeyPath]) -> Iterator[Problem]:
-    """A stop string that was meant to hold a line break never matches. Only a file may mean it as it is."""
-    message = r"its \n is a backslash and an n. For a line break, put it in the recipe, in double quotes."
-    for path in (("policy", "generation", "stop_strings"), ("generation", "stop_strings")):
-        stops = get(tree, path)
-        if isinstance(stops, list) and any(_BACKSLASH_N.search(str(stop)) for stop in stops):
-            if any(written[: len(path)] == path for written in overridden):
-                yield Problem(key_of(path), message)
-            else:
-                warnings.warn(f"{key_of(path)}: {message}", stacklevel=1)
+        stem = config.value.lora_key.replace("policy", "value")
+        yield Problem(f"{stem}.dropout", "is not for RL. Set it to 0.")
 
 
 def _objective(config: Config) -> Iterator[Problem]:
@@ -72,11 +56,8 @@ def _objective(config: Config) -> Iterator[Problem]:
         yield Problem("policy.reward_model_cfg.enabled", message)
     if config.rm and config.policy.reward_model_cfg.reward_model_type != "bradley_terry":
         yield Problem("policy.reward_model_cfg.reward_model_type", "should be bradley_terry under rm.")
-    if (
-        config.distillation
-        and config.distillation.topk_logits_k == 1
-        and not config.loss_fn.zero_outside_topk
-    ):
+    one_token = config.distillation and config.distillation.topk_logits_k == 1
+    if one_token and not config.loss_fn.zero_outside_topk:
         yield Problem("distillation.topk_logits_k", "is 1, so the loss would always be 0. Give 2 or more.")
     if config.dpo and not (config.dpo.preference_loss_weight or config.dpo.sft_loss_weight):
         message = "is 0, as is dpo.sft_loss_weight, so nothing would be trained. Raise either."
@@ -216,12 +197,7 @@ def _ratio(loss: LossConfig) -> Iterator[Problem]:
         return
     if not loss.token_level_loss:
         yield Problem("loss_fn.use_cispo", "averages over tokens. Also set loss_fn.token_level_loss=true")
-    for name in (
-        "ratio_clip_c",
-        "sequence_level_importance_ratios",
-        "force_on_policy_ratio",
-        "disable_ppo_ratio",
-    ):
+    for name in _NOT_WITH_CISPO:
         if getattr(loss, name):
             yield Problem("loss_fn.use_cispo", f"cannot go with loss_fn.{name}. Turn one of them off.")
 

@@ -15,7 +15,8 @@ import xxhash
 from coppice.config.data import DataEntry
 from coppice.data.cells import Unfilled, column, decoded
 from coppice.data.files import BadRow, Row
-from coppice.data.images import fetched, is_url, picture_of, reference
+from coppice.data.images import fetched, picture_of, reference
+from coppice.data.web import is_url
 from coppice.types import IMAGE_MARK, Message, Picture
 
 

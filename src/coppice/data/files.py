@@ -109,6 +109,7 @@ class _TextFile(_File):
     def __init__(self, path: Path, kind: str) -> None:
         super().__init__(path)
         self._offsets = array("q")
+        self.numbers: array[int] = array("q")
         with _opened(path, "rb") as file:
             start = file.read(4096)
         if b"\0" in start:
@@ -133,22 +134,20 @@ class _TextFile(_File):
             self._index(len(BOM_UTF8) * start.startswith(BOM_UTF8))
 
     def _index(self, offset: int) -> None:
-        self.numbers = numbers = array("q")
         with self._path.open("rb", buffering=_BUFFER_BYTES) as file:
             file.seek(offset)
             for number, line in enumerate(_lines(file, self.label), 1):
                 if not line.isspace():
                     self._offsets.append(offset)
-                    numbers.append(number)
+                    self.numbers.append(number)
                 offset += len(line)
 
     def _copy(self, rows: Iterable[tuple[int, Any]]) -> None:
-        self.numbers = numbers = array("q")
         copy, offset = self._scratch(), 0
         with copy.open("wb", buffering=_BUFFER_BYTES) as file:
             for number, row in rows:
                 self._offsets.append(offset)
-                numbers.append(number)
+                self.numbers.append(number)
                 offset += (size := file.write(to_json(row) + b"\n"))
                 if size > MAX_ROW_BYTES:
                     raise BadSource(_too_big(f"{self.label} {self.unit} {number}"))

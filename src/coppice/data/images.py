@@ -1,6 +1,5 @@
 """Pictures from wherever a row keeps them, checked, and as a person sees them."""
 
-import binascii
 import os
 import threading
 import time
@@ -8,19 +7,16 @@ from base64 import b64decode
 from collections.abc import Iterator, Mapping
 from concurrent.futures import Future
 from contextlib import contextmanager, suppress
-from http.client import HTTPException, IncompleteRead
 from io import BytesIO
 from pathlib import Path
-from string import punctuation
 from typing import Any
-from urllib.parse import quote
-from urllib.request import Request, urlopen
 
 import numpy as np
 import xxhash
 from PIL import ExifTags, Image, ImageCms
 
 from coppice.data.files import BadRow
+from coppice.data.web import Unfetched, download, is_url
 from coppice.types import Picture
 
 MAX_BYTES = 64 * 2**20
@@ -133,7 +129,7 @@ def _bytes_of(value: Any, folder: Path) -> bytes:
     if str(value).startswith("data:"):
         try:
             return b64decode(str(value).partition(";base64,")[2])
-        except (binascii.Error, ValueError):
+        except ValueError:
             raise BadRow("an image's data URI is not base64. Write data:image/png;base64,...") from None
     path = folder / os.path.expanduser(str(value).removeprefix("file://"))
     if not os.path.isfile(path):
@@ -145,23 +141,15 @@ def _bytes_of(value: Any, folder: Path) -> bytes:
         raise BadRow(f"an image file cannot be read ({error.strerror}). Make it readable.") from None
 
 
-def is_url(value: Any) -> bool:
-    return isinstance(value, str) and value[:8].lower().startswith(("http://", "https://"))
-
-
 def fetched(url: str) -> bytes:
     """In a thread, as a socket's timeout never ends a server that sends a byte now and then."""
     result: Future[bytes] = Future()
 
     def fetch() -> None:
         try:
-            request = Request(quote(url, safe=punctuation), headers={"User-Agent": "coppice"})
-            with urlopen(request, timeout=2 * FETCH_SECONDS) as reply:
-                data = reply.read(MAX_BYTES + 1)
-                if reply.length and len(data) <= MAX_BYTES:
-                    raise IncompleteRead(b"")
-            result.set_result(data)
-        except (OSError, ValueError, HTTPException) as error:
+            download(url, file := BytesIO(), 2 * FETCH_SECONDS, MAX_BYTES)
+            result.set_result(file.getvalue())
+        except Unfetched as error:
             result.set_exception(error)
 
     server = url.split("/")[2]
@@ -172,6 +160,6 @@ def fetched(url: str) -> bytes:
             return result.result(FETCH_SECONDS)
         except TimeoutError:
             _given_up[server] = time.monotonic() + FETCH_SECONDS
-        except (OSError, ValueError, HTTPException) as error:
-            cause = getattr(error, "reason", type(error).__name__)
+        except Unfetched as error:
+            cause = error
     raise BadRow(f"an image cannot be fetched ({cause}). Check its address, or use a local copy.")

@@ -7,16 +7,7 @@ from typing import Any
 
 from coppice.config.data import DataEntry
 from coppice.data.attach import images_of
-from coppice.data.cells import (
-    ABSENT,
-    as_messages,
-    as_text,
-    as_turns,
-    column,
-    decoded,
-    filled,
-    held_messages,
-)
+from coppice.data.cells import ABSENT, as_messages, as_text, as_turns, column, decoded, filled, held_messages
 from coppice.data.files import BadRow, Row
 from coppice.types import Message
 

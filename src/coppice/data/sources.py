@@ -4,17 +4,14 @@ import glob
 import hashlib
 import os
 import re
-import shutil
 import tempfile
 import weakref
 from bisect import bisect_right
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
-from http.client import HTTPException, IncompleteRead
 from itertools import accumulate, chain
 from pathlib import Path
 from typing import Any
-from urllib.request import urlopen
 
 from coppice.config.data import DATA_FILE, DataEntry
 from coppice.config.secrets import public_url
@@ -22,6 +19,7 @@ from coppice.data import arithmetic
 from coppice.data.files import BadRow, BadSource, Row, Source, first_line, open_file
 from coppice.data.objects import Objects
 from coppice.data.visual import mmpr_table
+from coppice.data.web import Unfetched, download, is_url
 from coppice.errors import InputError
 
 _NETWORK_SECONDS = 60  # the longest silence from a server
@@ -80,7 +78,7 @@ def open_source(entry: DataEntry) -> Source:
         where, split = entry.spec.hub_splits[split], "train"
     if not where:
         raise BadSource("names no rows. Set data_path to a file, a folder or a hub id, or set dataset_name.")
-    if where.startswith(("http://", "https://")):
+    if is_url(where):
         return _download(where, entry.file_format)
     path = Path(os.path.expanduser(where))
     if path.is_file():
@@ -119,15 +117,10 @@ def _download(url: str, file_format: str | None) -> Source:
     kind = _format(label, file_format)
     copy = tempfile.NamedTemporaryFile(prefix="coppice-rows-", suffix=".gz" * label.endswith(".gz"))  # noqa: SIM115
     try:
-        with urlopen(url, timeout=_NETWORK_SECONDS) as reply:
-            shutil.copyfileobj(reply, copy)
-            if reply.length:
-                raise IncompleteRead(b"")
-        copy.flush()
-    except (OSError, ValueError, HTTPException) as error:
+        download(url, copy, _NETWORK_SECONDS)
+    except Unfetched as error:
         remedy = "Check the address, or set data_path to a local copy."
-        cause = getattr(error, "reason", type(error).__name__)
-        raise BadSource(f"cannot fetch {label} ({cause}). {remedy}") from None
+        raise BadSource(f"cannot fetch {label} ({error}). {remedy}") from None
     source = open_file(Path(copy.name), kind)
     source.label, source.base = label, url
     weakref.finalize(source, copy.close)

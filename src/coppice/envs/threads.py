@@ -79,7 +79,7 @@ class ThreadCaller:
         function = cast(Callable[..., Any], reward.function)
         # Each call gets its own copy: the same row and prompt messages serve every reply of a group.
         bound = partial(function, **deepcopy(arguments))
-        if is_async(function):
+        if is_async(function):  # `run` cannot see through the partial of an object that is called
             return await self._on_user_loop(bound, outcome_of, self.seats)
         return await self.run(bound, outcome_of, seat=self._scorers.borrow())
 
