@@ -1,6 +1,5 @@
 """Scored groups written out by hand."""
 
-import hashlib
 import random
 from collections.abc import Sequence
 from dataclasses import replace
@@ -8,6 +7,7 @@ from io import BytesIO
 
 from PIL import Image
 
+from coppice.data.images import picture_of
 from coppice.types import Episode, Feedback, Group, Picture, Prompt, Sample, StopReason, Targets
 
 QUESTION = {"role": "user", "content": "What is 6 x 7?"}
@@ -35,7 +35,7 @@ def picture(width: int, height: int, kind: str = "png") -> Picture:
     """Of noise, which does not compress."""
     file = BytesIO()
     Image.frombytes("RGB", (width, height), random.Random(0).randbytes(3 * width * height)).save(file, kind)
-    return Picture(hashlib.sha256(file.getvalue()).hexdigest(), file.getvalue())
+    return picture_of(file.getvalue())
 
 
 def with_pictures(*pictures: Picture) -> Episode:

@@ -49,6 +49,22 @@ def test_a_nan_gradient_stops_the_run_and_no_half_step_is_saved(unbroken, monkey
     assert finished(run()) == unbroken
 
 
+def test_weights_that_are_not_finite_displace_no_checkpoint(unbroken, monkeypatch):
+    step = Optimizer.step
+
+    def ruinous(optimizer):
+        norm = step(optimizer)
+        if next(count) == 2:  # the last update of step 2
+            optimizer._parameters["model.norm.weight"].data.fill_(math.nan)
+        return norm
+
+    count = iter(range(1, 9))
+    monkeypatch.setattr(Optimizer, "step", ruinous)
+    with pytest.raises(coppice.RunError, match="after step 2 the model's outputs are not finite"):
+        run("checkpointing.keep_top_k=0")
+    assert steps_in() == [1]
+
+
 @pytest.mark.parametrize("log", ["metrics.jsonl", "rollouts.jsonl"])
 def test_a_disk_that_fills_under_a_log_is_named_and_the_run_continues_later(unbroken, monkeypatch, log):
     original = Path.open

@@ -1,9 +1,11 @@
 """What the commands do, as functions. Heavy libraries are imported only once the recipe has passed."""
 
+import gc
+import sys
 import time
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import asdict, dataclass, replace
+from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -55,16 +57,10 @@ def run(
     with request.started(loaded, training=True) as (setup, console):
         from coppice.algorithms import evaluation, loop, rl, supervised
 
-        loops = {
-            "sft": supervised.Supervised,
-            "dpo": supervised.Dpo,
-            "rm": supervised.RewardModelling,
-        }
+        loops = {"sft": supervised.Supervised, "dpo": supervised.Dpo, "rm": supervised.RewardModelling}
         result = loop.train(loops.get(loaded.algorithm, rl.Reinforcement), setup, console, launched)
         if loaded.config.eval and result.complete:
-            policy = loaded.config.policy.model_copy(update={"model_name": str(result.model_path)})
-            trained = replace(loaded, config=loaded.config.model_copy(update={"policy": policy}))
-            evaluation.evaluate(replace(setup, recipe=trained), console)
+            evaluation.evaluate(setup.with_policy(model_name=str(result.model_path)), console)
         return result
 
 
@@ -95,7 +91,8 @@ def export(checkpoint: str | Path, out: str | Path, *, adapter: bool = False) ->
     """
     from coppice.checkpoints import export
 
-    return export.export(Path(checkpoint).expanduser(), Path(out).expanduser(), adapter).path
+    with _importing():
+        return export.export(Path(checkpoint).expanduser(), Path(out).expanduser(), adapter).path
 
 
 def check(
@@ -175,6 +172,21 @@ def rescore(
     return result
 
 
+@contextmanager
+def _importing() -> Iterator[None]:
+    """torch and transformers make a million lasting objects, which the collector would search many times."""
+    if "transformers" in sys.modules or not gc.isenabled():
+        yield
+        return
+    gc.disable()
+    try:
+        yield
+    finally:
+        gc.freeze()
+        gc.unfreeze()  # which leaves them in the oldest generation
+        gc.enable()
+
+
 def _keys(overrides: Sequence[str]) -> list[str]:
     return [override.lstrip("+~").partition("=")[0] for override in overrides]
 
@@ -200,7 +212,8 @@ class _Request:
         return load_recipe(self.recipe, self.overrides, patch, training)
 
     def prepare(self, recipe: Recipe, training: bool) -> "Setup":
-        from coppice.algorithms.setup import prepare
+        with _importing():
+            from coppice.algorithms.setup import prepare
 
         rewards = {} if self.reward is None else {PYTHON_ENV: self.reward}
         with speaking_of(recipe.algorithm):
@@ -217,6 +230,5 @@ class _Request:
                 console.note(describe_ignored(recipe.ignored))
             if futile := [key for key in recipe.ignored if within(key, *_keys(self.overrides))]:
                 console.warn(f"These overrides change nothing in this recipe: {', '.join(futile)}.")
-            for note in setup.data.notes:
-                console.note(note)
+            console.note(*setup.data.notes)
             yield setup, console

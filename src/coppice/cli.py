@@ -1,5 +1,7 @@
 """The `coppice` command."""
 
+import atexit
+import gc
 import json
 import sys
 from collections.abc import Iterator, Sequence
@@ -9,6 +11,7 @@ from typing import Annotated, NoReturn
 
 import typer
 
+import coppice
 from coppice.errors import InputError, Problem, RunError
 
 app = typer.Typer(
@@ -44,18 +47,14 @@ def run(recipe: RecipeName, overrides: Overrides = None) -> None:
     """Train, or continue from the last checkpoint. The recipe's top-level section picks the algorithm."""
     import psutil
 
-    from coppice import api
-
-    api.run(recipe, overrides=overrides or (), launched=psutil.Process().create_time())
+    coppice.run(recipe, overrides=overrides or (), launched=psutil.Process().create_time())
 
 
 @app.command("eval")
 @_interruptible()
 def evaluate(recipe: RecipeName, overrides: Overrides = None) -> None:
     """Score a model on an evaluation recipe's data, or on a training recipe's validation sets."""
-    from coppice import api
-
-    api.evaluate(recipe, overrides=overrides or ())
+    coppice.evaluate(recipe, overrides=overrides or ())
 
 
 @app.command()
@@ -70,9 +69,7 @@ def export(
     ] = False,
 ) -> None:
     """Write a checkpoint's model, tokenizer and card for plain transformers, and check its logprobs."""
-    from coppice import api
-
-    step = api.export(checkpoint, out, adapter=adapter)
+    step = coppice.export(checkpoint, out, adapter=adapter)
     print(f"Exported {step} to {out}. Its outputs equal the trained model's.")
 
 
@@ -88,9 +85,7 @@ def check(
     ] = None,
 ) -> None:
     """Find every error in a recipe and its data, try its rewards, and show what a run would do."""
-    from coppice import api
-
-    found = api.check(recipe, overrides=overrides or (), config_only=config_only, sample=sample)
+    found = coppice.check(recipe, overrides=overrides or (), config_only=config_only, sample=sample)
     if as_json:
         print(json.dumps(found, indent=2))
         raise typer.Exit(0 if found["ok"] else 2)
@@ -109,14 +104,12 @@ def report(
     log_dirs: Annotated[
         list[Path], typer.Argument(metavar="LOG_DIR...", help="A run's exp_NNN folder, or a folder of them.")
     ],
-    out: Annotated[Path, typer.Option("--out", "-o", metavar="FILE", help="Where to write it.")] = Path(
-        "report.html"
-    ),
+    out: Annotated[
+        str, typer.Option("--out", "-o", metavar="FILE", help="Where to write it.")
+    ] = "report.html",
 ) -> None:
     """Write one offline HTML page of curves and rollouts, also while a run is going."""
-    from coppice import api
-
-    print(f"Wrote {api.write_report(*log_dirs, out=out)}. Open it in a browser.")
+    print(f"Wrote {coppice.write_report(*log_dirs, out=out)}. Open it in a browser.")
 
 
 @app.command()
@@ -129,12 +122,11 @@ def rescore(
     ] = None,
 ) -> None:
     """Score a run's saved rollouts with its reward as it is now, and show what flipped."""
-    from coppice import api
-
-    api.rescore(log_dir, overrides=overrides or ())
+    coppice.rescore(log_dir, overrides=overrides or ())
 
 
 def main(argv: Sequence[str] | None = None) -> NoReturn:
+    atexit.register(gc.freeze)  # or the last collection spends a second on what torch has imported
     try:
         app(args=argv, prog_name="coppice")
     except InputError as error:

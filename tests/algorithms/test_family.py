@@ -10,6 +10,7 @@ from transformers import AutoModelForSequenceClassification
 import coppice
 from coppice.algorithms import rl
 from coppice.envs import Step
+from coppice.rollout.collector import Collector
 from coppice.runtime.local import LocalRuntime
 from tests.runs import hashed, outcome, questions, rollouts, signal_during, steps_in
 from tests.tiny import load_stock, save_tiny_model
@@ -291,14 +292,14 @@ def test_groups_that_dynamic_sampling_has_no_room_for_still_have_signal(recipe):
 
 
 def test_an_episode_that_strays_from_its_sampler_leaves_the_loss_and_its_denominator(recipe, monkeypatch):
-    collect = rl.Collector.score
+    collect = Collector.score
 
     def straying(*arguments):
         groups = collect(*arguments)
         groups[0].episodes[0].sample.logprobs[0] -= 5
         return groups
 
-    monkeypatch.setattr(rl.Collector, "score", straying)
+    monkeypatch.setattr(Collector, "score", straying)
     recipe(grpo={"max_num_steps": 1, "seq_logprob_error_threshold": 2})
     result = run()
     step = result.metrics[1]

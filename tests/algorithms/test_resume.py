@@ -8,6 +8,7 @@ import shutil
 import signal
 import subprocess
 import sys
+import threading
 import time
 from functools import partial
 from pathlib import Path
@@ -16,7 +17,7 @@ import pytest
 
 import coppice
 from coppice.algorithms import rl
-from coppice.checkpoints import saver
+from coppice.checkpoints import directory, saver
 from coppice.checkpoints.directory import Directory
 from coppice.runtime.local import LocalRuntime
 from coppice.train.optimizer import Optimizer
@@ -319,6 +320,32 @@ def test_without_its_optimizer_state_a_run_continues_and_says_so(recipe, capsys)
     assert not (run("grpo.max_num_steps=2").model_path / "optimizer").exists()
     assert run().complete
     assert "no optimizer state" in capsys.readouterr().err
+
+
+def test_a_hub_model_that_has_changed_is_named_on_resuming(recipe, tiny_model, workdir, monkeypatch, capsys):
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(workdir / "hub"))
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
+    recipe(data={"validation": None})
+    (stored := workdir / "hub" / "models--some--model").joinpath("refs").mkdir(parents=True)
+    for steps, commit in ((1, "a" * 40), (2, "b" * 40)):
+        shutil.copytree(tiny_model, stored / "snapshots" / commit)
+        (stored / "refs" / "main").write_text(commit)
+        run(f"grpo.max_num_steps={steps}", model="some/model")
+    assert f"some/model has changed from {'a' * 40} to {'b' * 40}" in capsys.readouterr().err
+
+
+def test_a_disk_error_that_only_an_early_flush_hears_fails_the_save(tmp_path, monkeypatch):
+    heard = threading.Event()
+
+    def failing_once(_):
+        if not heard.is_set():
+            heard.set()
+            raise OSError(errno.EIO, "Input/output error")
+
+    monkeypatch.setattr(directory, "sync", failing_once)
+    with pytest.raises(OSError, match="Input/output"), directory.appearing_whole(tmp_path / "step_1"):
+        assert heard.wait(60)
+    assert not os.listdir(tmp_path)
 
 
 def test_two_runs_cannot_write_one_folder(recipe, no_weights):

@@ -121,14 +121,32 @@ def write_logs(episodes, **sections):
     return folder
 
 
+def size(messages):
+    return len(messages[0]["images"][0].data)
+
+
 def test_rescore_gives_a_reward_the_logged_pictures(workdir):
     seen = picture(4, 4)
     folder = write_logs([with_pictures(seen)])
-    [flip] = coppice.rescore("logs", reward=lambda messages: len(messages[0]["images"][0].data)).flips
+    [flip] = coppice.rescore("logs", reward=size).flips
     assert flip.after == len(seen.data)
     next(folder.path.glob("images/*")).unlink()
     with pytest.raises(coppice.InputError, match=r"cannot read .*images"):
         coppice.rescore("logs", reward=exact)
+
+
+def test_rescore_reads_a_picture_again_that_the_log_has_shrunk(workdir, vision_folder):
+    large = picture(400, 400)
+    Path("large.png").write_bytes(large.data)
+    rows = write_rows("sums.jsonl", [{"input": "How many?", "output": "42", "image": "large.png"}])
+    write_logs(
+        [with_pictures(large)],
+        grpo={"num_prompts_per_step": 1},
+        policy={"model_name": str(vision_folder("llava"))},
+        data={"train": {"data_path": rows, "name": "sums"}},
+    )
+    [flip] = coppice.rescore("logs", reward=size).flips
+    assert flip.after == len(large.data)
 
 
 def test_rescore_keeps_a_reward_models_score_and_refuses_what_it_cannot_replay(workdir):

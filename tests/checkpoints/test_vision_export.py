@@ -56,13 +56,21 @@ def test_the_export_has_the_loss_that_training_went_on_from(supervised, vision_f
         assert stock_loss(model, processor) == pytest.approx(second, rel=1e-5)
 
 
-def test_a_run_on_text_keeps_a_processor_that_it_did_not_load(supervised, vision_folder):
+def test_a_run_on_text_keeps_the_tower_as_it_is_and_a_processor_that_it_did_not_load(
+    supervised, vision_folder
+):
     shutil.copytree(vision_folder("llava"), "words", ignore=shutil.ignore_patterns("processor_config.json"))
     recipe = supervised("sft", data={"validation": None}, sft={"val_period": 0})
     rows = [row | {"image": None} for row in ROWS]
     coppice.run(recipe, model=vision_folder("llava"), train=rows, overrides=["policy.tokenizer.name=words"])
     coppice.export("results/sft", "whole")
     assert AutoProcessor.from_pretrained("whole").image_processor.crop_size.height == 16
+    model, base = (AutoModelForImageTextToText.from_pretrained(x) for x in ("whole", vision_folder("llava")))
+    towers = [each.get_encoder("image").state_dict() for each in (model, base)]
+    torch.testing.assert_close(*towers, rtol=0, atol=0)
+    trained = ["policy.tokenizer.name=words", "policy.freeze_vision_tower=false"]
+    [error] = coppice.check(recipe, model=vision_folder("llava"), train=rows, overrides=trained)["errors"]
+    assert "freeze_vision_tower: was true, is now false" in error["message"]
     assert "AutoModelForImageTextToText.from_pretrained" in Path("whole/README.md").read_text()
 
 

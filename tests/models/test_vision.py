@@ -148,9 +148,12 @@ def test_a_later_turn_keeps_its_positions(vision_folder, added):
 
 
 @pytest.mark.parametrize("frozen", [False, True])
-def test_a_picture_is_encoded_once_for_its_group_or_once_for_all_if_frozen(vision_folder, frozen):
+def test_a_picture_is_encoded_once_for_its_group_or_once_for_all_if_frozen(
+    vision_folder, monkeypatch, frozen
+):
     model, chat = load_seeing(vision_folder("llava"), freeze_vision_tower=frozen)
-    calls = encodings(model)
+    calls, processed = encodings(model), []
+    monkeypatch.setattr("coppice.data.vision.opened", lambda x: processed.append(x) or opened(x))
     asked = [{"role": "user", "content": "<image>?", "images": [picture_of(noise(x))]} for x in range(3)]
     requests = [Request(chat.prompt_tokens([each]), 8, 30, [0]) for each in asked]
     sequences = []
@@ -159,7 +162,7 @@ def test_a_picture_is_encoded_once_for_its_group_or_once_for_all_if_frozen(visio
         sequences.append(Targets(tokens, range(len(requests[number].prompt), len(tokens))))
     assert len(calls) == 3
     Learner(model, Distribution(), 50, 50).learn(sides(sequences), Weighted(1))
-    assert len(calls) == (3 if frozen else 6)
+    assert (len(calls), len(processed)) == (3 if frozen else 6, 3)
     assert {each.grad is None for each in tower_parameters(model.module)} == {frozen}
 
 

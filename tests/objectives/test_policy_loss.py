@@ -7,9 +7,9 @@ from coppice.config import LossConfig
 from coppice.objectives.policy_loss import (
     Replies,
     loss_denominator,
-    loss_metrics,
     policy_loss,
 )
+from coppice.objectives.sums import loss_metrics
 from tests.objectives.padded import padded_loss
 
 INF = math.inf

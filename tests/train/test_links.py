@@ -18,6 +18,6 @@ def test_no_sampler_goes_on_waiting_for_weights_when_another_is_lost(lost, monke
             *threads.map(lambda x: links.Broadcast(("127.0.0.1", store.port), "a", x, 3, CPU), range(3))
         ]
         members[lost].close()
-        receiving = threads.submit(lambda: [members[3 - lost].receive(weights) for _ in range(1000)])
-        assert not all(links.send(weights, CPU, members[0]) for _ in range(1000))
-        assert "Timed out" not in str(receiving.exception(30))
+        receiving = threads.submit(lambda: [list(links.receive(members[3 - lost], CPU)) for _ in range(1000)])
+        assert not all(links.send([weights], CPU, members[0]) for _ in range(1000))
+        assert "Timed out" not in str(receiving.exception(30).__cause__)

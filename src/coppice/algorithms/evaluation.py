@@ -4,7 +4,7 @@ import json
 import math
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 from statistics import fmean
 from typing import Any
@@ -15,8 +15,6 @@ from coppice.errors import InputError, RunError
 from coppice.objectives.scores import cons_at_k, interval, pass_at_k
 from coppice.report import Console, Stopwatch
 from coppice.report.pictures import with_paths
-from coppice.rollout.collector import Collector
-from coppice.runtime.allocator import reusing_memory
 from coppice.runtime.choice import open_sampler
 from coppice.types import Episode, Group
 
@@ -46,19 +44,12 @@ class EvalResult(Score):
 
 def evaluate(setup: Setup, console: Console) -> EvalResult:
     config = setup.recipe.config
-    models = setup.models | {"policy": replace(setup.models["policy"], settings=config.policy)}
     settings, samples, seed = config.evaluation
     prompts = setup.data.validation_prompts(config.rollout.max_val_samples, config.loop.seed)
     folder = _new_folder(settings.save_path) if settings.save_path else None
-    with setup.environments, reusing_memory(), open_sampler(config, models, console) as sampler:
-        for note in sampler.notes:
-            console.note(note)
-        generation = config.policy.generation
-        collector = Collector(
-            sampler.generator, setup.environments, sampler.scorers, setup.chat, config, seed, console
-        )
+    with setup.environments, open_sampler(config, setup.models, console) as sampler:
         clock = Stopwatch()
-        groups = collector.collect(prompts, samples, "validation", 0, clock)
+        groups = setup.collector(sampler, seed, console).collect(prompts, samples, "validation", 0, clock)
     if folder:
         _save(folder, groups, setup)
 
@@ -74,8 +65,9 @@ def evaluate(setup: Setup, console: Console) -> EvalResult:
         console.warn(f"{len(failures):,} replies could not be scored and are left out, such as {failures[0]}")
     metric = settings.metric.replace("@k", f"@{settings.k_value}")
     replies = f"{samples} {'reply' if samples == 1 else 'replies'} a prompt"
+    temperature = config.policy.generation.temperature
     console.result(
-        f"{config.policy.model_name}: {metric}, {replies}, temperature {generation.temperature:g}",
+        f"{config.policy.model_name}: {metric}, {replies}, temperature {temperature:g}",
         *(f"{name}: {score.score:.4f} ({score})" for name, score in scores.items() if len(by_name) > 1),
         f"score={pooled.score:.4f} ({round(pooled.score * pooled.prompts, 4)}/{pooled.prompts})",
         str(pooled),

@@ -4,44 +4,29 @@ import math
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack
 from dataclasses import dataclass, field
-from importlib.metadata import version
 from pathlib import Path
 from time import time
-from typing import Any, Protocol, Self
+from typing import Any, Self
 
 from coppice.algorithms.interrupts import Interrupts
-from coppice.algorithms.resume import find_resume, identity
+from coppice.algorithms.resume import find_resume, identity, versions
 from coppice.algorithms.setup import Setup
 from coppice.checkpoints.directory import Directory, keep_for_good
 from coppice.checkpoints.format import STATE, Checkpoint, Manifest, Purpose
 from coppice.checkpoints.saver import Saver
 from coppice.config.secrets import without_secrets
-from coppice.errors import Interrupted
+from coppice.errors import Diverged, Interrupted, RunError
 from coppice.report import Console, RunFolder, Sinks
 from coppice.report.folder import write_recipe
+from coppice.runtime.interface import Runtime
 
 # Until a save has been timed, the time limit assumes a slow disk. It also leaves some seconds for exiting.
 SLOW_DISK_BYTES_PER_SECOND = 2e8
 EXIT_SECONDS = 2.0
-_PACKAGES = ("coppice", "torch", "transformers")
 _STEP_TIME, _VALIDATION_TIME = "timing/train/total_step_time", "timing/validation/total_validation_time"
 
 # From a step's state and metrics: whether the run ends there, before its last step.
 Ending = Callable[[dict[str, Any], dict[str, float]], bool]
-
-
-class Trainable(Protocol):
-    """What is being trained. `save` runs in another thread, while the weights stand still."""
-
-    state_bytes: int
-
-    @property
-    def lost(self) -> bool:
-        """Whether its weights have gone with a worker."""
-
-    def probe(self) -> list[float]: ...
-
-    def save(self, folder: Path, with_optimizer: bool) -> None: ...
 
 
 @dataclass(frozen=True)
@@ -70,6 +55,7 @@ class Journal:
         self._deadline = launched + (settings.seconds_to_save or 0) if timed else math.inf
         self._longest = dict.fromkeys((_STEP_TIME, _VALIDATION_TIME), 0.0)
         self._whole = self._saved = _Whole()
+        self._updates = 0  # that have begun since that step
         self.trained = False  # until then there is nothing to save
 
     @property
@@ -126,7 +112,7 @@ class Journal:
         self._exits.__exit__(*failure)
 
     def _pick_up(self) -> None:
-        self._identity = identity(self._setup)
+        self._identity, self._versions = identity(self._setup), versions(self._setup)
         self.resumed, damaged = find_resume(self._setup, self._identity)
         for path, fault in damaged.items():
             self._console.warn(f"{path} is damaged: {fault}. It is now {self._directory.set_aside(path)}.")
@@ -138,10 +124,13 @@ class Journal:
             self.trained = True
             verb = "This run is already complete, at" if self.complete else "Resuming from"
             self._console.note(f"{verb} step {saved.step}: {self.resumed.path}")
+            for name, now in self._versions.items():
+                if (then := saved.versions.get(name, now)) != now and not self.complete:
+                    self._console.warn(f"{name} has changed from {then} to {now}, and the run may with it.")
 
-    def keep(self, trainable: Trainable, loop: Callable[[], None], save_more: Callable[[Path], None]) -> None:
+    def keep(self, runtime: Runtime, loop: Callable[[], None], save_more: Callable[[Path], None]) -> None:
         """Run the loop, and see its last whole step saved whether it ends, fails or is interrupted."""
-        self._trainable, self._save_more = trainable, save_more
+        self._runtime, self._save_more = runtime, save_more
         self._console.begin(self._steps, self.step + 1)
         with self._interrupts:
             try:
@@ -150,8 +139,9 @@ class Journal:
             except KeyboardInterrupt:  # out of a wait in Ray, an `Interrupted` comes as a plain one
                 if self._interrupts.insisted or not self._interrupts.received:
                     raise
-            except Exception:
-                if not self._interrupts.held and not trainable.lost:
+            except Exception as error:
+                untouched = isinstance(error, Diverged) and self._updates == 1
+                if (untouched or not self._interrupts.held) and not runtime.lost:
                     self._interrupts.hold()
                     self._save("stop")
                 self._saver.finish()
@@ -172,18 +162,20 @@ class Journal:
                 return
 
     def has_time(self) -> bool:
-        saving = 1.5 * self._saver.longest_seconds or self._trainable.state_bytes / SLOW_DISK_BYTES_PER_SECOND
+        saving = 1.5 * self._saver.longest_seconds or self._runtime.state_bytes / SLOW_DISK_BYTES_PER_SECOND
         return time() + sum(self._longest.values()) + saving + EXIT_SECONDS < self._deadline
 
     def before_update(self) -> None:
         """From here until `updated`, the weights belong to no whole step."""
         self._saver.release_tensors()
+        self._updates += 1
         if self._settings.enabled:
             self._interrupts.hold()
 
     def updated(self, step: int, metrics: dict[str, float], state: dict[str, Any]) -> None:
         """A step has made its updates, so it can be saved. `state` is JSON, and a copy."""
         self._whole = _Whole(step, metrics, state, self.folder.position(), recorded=False)
+        self._updates = 0
         self.trained |= metrics["train/num_valid_samples"] > 0
 
     def interruptible(self) -> None:
@@ -217,21 +209,27 @@ class Journal:
         whole = self._whole
         if not (self._settings.enabled and self.trained) or whole is self._saved:
             return
+        if any(map(math.isnan, probe := self._runtime.probe())):  # it would displace a good checkpoint
+            self._saver.finish()
+            raise RunError(
+                f"after step {whole.step} the model's outputs are not finite, so it was not saved. "
+                "Lower the learning rate."
+            )
         manifest = Manifest(
             step=whole.step,
             purpose=purpose,
             recorded=whole.recorded,
             metrics={name: value for name, value in whole.metrics.items() if math.isfinite(value)},
             identity=self._identity,
-            versions={name: version(name) for name in _PACKAGES},
+            versions=self._versions,
             logs=whole.logs,
             state=whole.state,
-            probe=self._trainable.probe(),
+            probe=probe,
         )
         self._saver.start(manifest, None if whole.step == self._saved.step else self._write, self.folder.logs)
         self._saved = whole
 
     def _write(self, folder: Path) -> None:
         write_recipe(folder, without_secrets(self._setup.recipe.resolved))
-        self._trainable.save(folder, self._settings.save_optimizer)
+        self._runtime.save(folder, self._settings.save_optimizer)
         self._save_more(folder / STATE)

@@ -2,7 +2,7 @@
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from contextlib import closing
 from dataclasses import dataclass, field
 from functools import partial
@@ -17,7 +17,6 @@ from coppice.data import PromptStream
 from coppice.errors import RunError
 from coppice.report import Console, Stopwatch
 from coppice.report.checks import judge
-from coppice.runtime.allocator import reusing_memory
 from coppice.runtime.choice import open_runtime
 from coppice.runtime.interface import Runtime
 
@@ -32,27 +31,26 @@ class RunResult:
     complete: bool  # False when `checkpoint_must_save_by` ended it early
 
 
+@dataclass
 class Loop(ABC):
     """No random state is saved: every draw is seeded by the run's seed and its place in the run."""
 
-    held_out: Sequence[Any]
+    setup: Setup
+    stream: PromptStream
+    steps: int
+    journal: Journal
+    console: Console
+    runtime: Runtime
+    held_out: Sequence[Any] = ()
 
-    def __init__(
-        self,
-        setup: Setup,
-        stream: PromptStream,
-        steps: int,
-        journal: Journal,
-        console: Console,
-        runtime: Runtime,
-    ) -> None:
-        self.setup, self.config = setup, setup.recipe.config
-        self.stream, self.steps, self.journal, self.console = stream, steps, journal, console
-        if journal.state:
-            stream.load_state_dict(journal.state["stream"])
-        self.runtime = runtime
-        for note in self.runtime.notes:
-            console.note(note)
+    def __post_init__(self) -> None:
+        self.config = self.setup.recipe.config
+        if self.journal.state:
+            self.stream.load_state_dict(self.journal.state["stream"])
+        self.prepare()
+
+    @abstractmethod
+    def prepare(self) -> None: ...
 
     @abstractmethod
     def step(self, step: int, clock: Stopwatch) -> Metrics: ...
@@ -100,16 +98,13 @@ class Loop(ABC):
         return metrics | clock.metrics("validation")
 
 
-def train(kind: Callable[..., Loop], setup: Setup, console: Console, launched: float) -> RunResult:
-    stream, steps = schedule(setup)
-    with Journal(
-        setup, steps, console, launched, partial(_ends_early, setup.recipe.config, stream)
-    ) as journal:
+def train(kind: type[Loop], setup: Setup, console: Console, launched: float) -> RunResult:
+    config, (stream, steps) = setup.recipe.config, schedule(setup)
+    with Journal(setup, steps, console, launched, partial(_ends_early, config, stream)) as journal:
         if not journal.complete:
             with (
                 setup.environments,
-                reusing_memory(),
-                open_runtime(setup.recipe.config, setup.models, steps, journal.resumed, console) as runtime,
+                open_runtime(config, setup.models, steps, journal.resumed, console) as runtime,
                 closing(kind(setup, stream, steps, journal, console, runtime)) as loop,
             ):
                 journal.keep(runtime, loop.run, loop.save_more)

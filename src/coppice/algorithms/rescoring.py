@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from concurrent.futures import Future
 from dataclasses import replace
 from functools import cache, lru_cache
-from itertools import islice
+from itertools import islice, takewhile
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -13,8 +13,8 @@ from coppice.envs import Environments
 from coppice.errors import InputError
 from coppice.report import Console
 from coppice.report.flips import Rescored
-from coppice.report.history import Record, read_rollouts
-from coppice.report.pictures import with_pictures
+from coppice.report.history import Record, count_rollouts, read_rollouts
+from coppice.report.pictures import has_shrunk, with_pictures
 from coppice.types import Feedback, Prompt
 
 if TYPE_CHECKING:  # most rewards need no data, and loading it takes seconds
@@ -26,13 +26,13 @@ IN_FLIGHT = 256  # episodes
 def rescore(
     folder: Path, config: Config, reward: Any, rows: tuple[Any, Any], new_data: bool, console: Console
 ) -> Rescored:
-    """The logged gold answers are used, unless there is `new_data` or a reward asks for the `row`.
+    """The logged gold answers are used, unless there is `new_data` or a reward needs what the log lacks.
 
     `reward` and `rows`, for training and validation, are what Python passed in place of the recipe's.
     """
     blocks = {name: x.model_copy(update={"tools": None}) for name, x in config.env.items() if not x.env_class}
     environments = Environments(blocks, dict.fromkeys(blocks, reward))
-    new_data |= any("row" in part.asks for name in blocks for part in environments.rewards(name))
+    asked = {argument for name in blocks for part in environments.rewards(name) for argument in part.asks}
     result = Rescored(folder)
 
     @cache
@@ -48,10 +48,16 @@ def rescore(
         sets = data().train if split == "train" else data().validation
         return next((rows.find(row) for rows in sets if rows.name == dataset), None)
 
+    def needs_data(record: Record) -> bool:
+        if new_data or "row" in asked or record.env not in config.env:
+            return True
+        opening = takewhile(lambda message: message.get("role") != "assistant", record.messages)
+        return "messages" in asked and has_shrunk(with_pictures(list(opening), folder))
+
     def grading() -> Iterator[tuple[Record, Prompt, Future[Feedback]]]:
         for _, x in read_rollouts(folder):
             logged = Prompt(x.dataset, x.row, [], [], x.answer, {}, x.env or "")
-            prompt = find(x.split, x.dataset, x.row) if new_data or x.env not in config.env else logged
+            prompt = find(x.split, x.dataset, x.row) if needs_data(x) else logged
             if prompt is None or (obstacle := _obstacle(x, prompt, config)):
                 result.skipped[obstacle if prompt else "the data no longer has their rows"] += 1
                 continue
@@ -60,7 +66,7 @@ def rescore(
 
     if config.reward_models:
         console.warn("Reward models are not run again. Their part of each reward stays as it was logged.")
-    console.phase("scoring", sum(1 for _ in read_rollouts(folder)))
+    console.phase("scoring", count_rollouts(folder))
     with environments:
         verdicts = grading()
         while some := list(islice(verdicts, IN_FLIGHT)):

@@ -2,7 +2,10 @@
 
 import json
 from collections.abc import Iterator
+from importlib.metadata import version
 from pathlib import Path
+
+from huggingface_hub import try_to_load_from_cache
 
 from coppice.algorithms.setup import Setup
 from coppice.checkpoints.directory import KEY, Directory
@@ -72,6 +75,15 @@ def identity(setup: Setup) -> dict[str, str]:
     if data.use_multiple_dataloader and data.custom_dataloader:
         key = "data.custom_dataloader"
         found[key] = f"code with hash {code_hash(import_object(data.custom_dataloader, key))}"
+    return found
+
+
+def versions(setup: Setup) -> dict[str, str]:
+    """Of the libraries and the hub's models. They may change within a run, but not in silence."""
+    found = {name: version(name) for name in ("coppice", "torch", "transformers")}
+    for name in (spec.settings.model_name for spec in setup.models.values()):
+        if not Path(name).exists() and isinstance(file := try_to_load_from_cache(name, "config.json"), str):
+            found[name] = Path(file).parent.name  # its commit
     return found
 
 

@@ -2,17 +2,21 @@
 
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import dataclass, replace
+from typing import Any, Self
 
 from coppice.config import Config, Recipe
 from coppice.config.env import FROM_PYTHON
 from coppice.config.metrics import logged_name
+from coppice.config.tree import merged
 from coppice.data import Chat, Data, PromptStream, build_data
 from coppice.data.chat import STAND_IN, Unrenderable
 from coppice.envs import Environments
 from coppice.errors import InputError, Problem, noting
-from coppice.models.loading import check_fit, read_model_config
+from coppice.models.loading import check_fit, has_tower, read_model_config
+from coppice.report import Console
+from coppice.rollout.collector import Collector
+from coppice.runtime.interface import Sampler
 from coppice.runtime.specs import Models, ModelSpec, other_specs
 from coppice.types import Message
 
@@ -30,6 +34,21 @@ class Setup:
     @property
     def chat(self) -> Chat:
         return self.models["policy"].chat
+
+    def with_policy(self, **changes: Any) -> Self:
+        recipe, policy = self.recipe, self.recipe.config.policy.model_copy(update=changes)
+        resolved = merged(recipe.resolved, {"policy": changes})
+        recipe = replace(
+            recipe, config=recipe.config.model_copy(update={"policy": policy}), resolved=resolved
+        )
+        models = self.models | {"policy": replace(self.models["policy"], settings=policy)}
+        return replace(self, recipe=recipe, models=models)
+
+    def collector(self, sampler: Sampler, seed: int, console: Console) -> Collector:
+        config = self.recipe.config
+        return Collector(
+            sampler.generator, self.environments, sampler.scorers, self.chat, config, seed, console
+        )
 
 
 def prepare(recipe: Recipe, train: Any, validation: Any, rewards: Mapping[str, Any], training: bool) -> Setup:
@@ -59,7 +78,8 @@ def prepare(recipe: Recipe, train: Any, validation: Any, rewards: Mapping[str, A
         problems += _never_logged(config, data, environments) if training else ()
     if problems:
         raise InputError(problems)
-    return Setup(recipe, models, data, environments)
+    setup = Setup(recipe, models, data, environments)
+    return setup.with_policy(freeze_vision_tower=True) if training and _has_idle_tower(setup) else setup
 
 
 def schedule(setup: Setup) -> tuple[PromptStream, int]:
@@ -70,6 +90,14 @@ def schedule(setup: Setup) -> tuple[PromptStream, int]:
         message = f"is not below the run's {steps} steps, so the policy would never be trained. Lower it."
         raise InputError.at("ppo.policy_training_start_step", message)
     return stream, steps
+
+
+def _has_idle_tower(setup: Setup) -> bool:
+    """One that no picture can reach would only take optimizer state, and shrink under weight decay."""
+    config = setup.recipe.config
+    sees = any(rows.pictured for rows in setup.data.train) or any(x.interactive for x in config.env.values())
+    chosen = "freeze_vision_tower" in config.policy.model_fields_set
+    return has_tower(setup.models["policy"].config) and not (sees or chosen)
 
 
 def _ungradable(config: Config, data: Data, environments: Environments) -> Iterator[Problem]:

@@ -3,7 +3,6 @@
 from collections.abc import Iterator, Sequence
 from itertools import chain
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import torch
@@ -26,8 +25,7 @@ class Supervised(Loop):
 
     validation_loss = "val_loss"
 
-    def __init__(self, *arguments: Any) -> None:
-        super().__init__(*arguments)
+    def prepare(self) -> None:
         settings = self.config.supervised
         limit = settings.val_rows if settings else None
         self.held_out = [
@@ -42,24 +40,19 @@ class Supervised(Loop):
         return Predict(_scored_tokens(rows))
 
     def step(self, step: int, clock: Stopwatch) -> Metrics:
+        policy, optimizer, lr = self.runtime.policy, self.runtime.optimizer, self.runtime.optimizer.lr
+        seed = int(np.random.SeedSequence([self.config.loop.seed, step]).generate_state(1)[0])
         with clock.time("data_processing"):
             rows = self.stream.take(step, {})
-        sides, optimizer = self.sides(rows, clock), self.runtime.optimizer
-        seed = int(np.random.SeedSequence([self.config.loop.seed, step]).generate_state(1)[0])
+        sides = self.sides(rows, clock)
         self.console.phase("training", len(sides))
         with clock.time("policy_training"):
-            learnt = self.runtime.policy.learn(sides, self.lesson(rows), seed, False, self.console.advance)
-            metrics = {"loss": learnt.loss, "lr": optimizer.lr}
+            learnt = policy.learn(sides, self.lesson(rows), seed, False, self.console.advance)
             self.journal.before_update()
-            metrics["grad_norm"] = optimizer.step()
+            norm = optimizer.step()
             optimizer.tick()
-        metrics |= loss_metrics(learnt.sums) | {
-            "num_valid_samples": len(rows),
-            "global_valid_seqs": len(rows) * (1 + self.config.on_pairs),
-            "global_valid_toks": _scored_tokens(rows),
-            **({} if self.config.on_pairs else {"num_unmasked_tokens": _scored_tokens(rows)}),
-        }
-        return {f"train/{name}": value for name, value in metrics.items()}
+        metrics = {"loss": learnt.loss, "lr": lr, "grad_norm": norm} | loss_metrics(learnt.sums)
+        return {f"train/{name}": value for name, value in (metrics | _counts(rows)).items()}
 
     def validate(self, step: int, clock: Stopwatch) -> Metrics:
         parts: dict[str, list[tuple[LossSums, Sequence[Transcript]]]] = {"validation": []}
@@ -91,8 +84,8 @@ class RewardModelling(Supervised):
 
 
 class Dpo(RewardModelling):
-    def __init__(self, *arguments: Any) -> None:
-        super().__init__(*arguments)
+    def prepare(self) -> None:
+        super().prepare()
         self.settings, resumed = self.config.dpo or DpoConfig(), self.journal.resumed
         self.table = ReferenceTable(self.setup.data, resumed.state_folder if resumed else None)
 
@@ -125,6 +118,16 @@ class Dpo(RewardModelling):
 
 def _sequences(rows: Sequence[Transcript]) -> list[Targets]:
     return [sequence for row in rows for sequence in row.sequences]
+
+
+def _counts(rows: Sequence[Transcript]) -> Metrics:
+    sequences, tokens = len(_sequences(rows)), _scored_tokens(rows)
+    counts: Metrics = {
+        "num_valid_samples": len(rows),
+        "global_valid_seqs": sequences,
+        "global_valid_toks": tokens,
+    }
+    return counts | ({"num_unmasked_tokens": tokens} if sequences == len(rows) else {})
 
 
 def _scored_tokens(rows: Sequence[Transcript]) -> int:

@@ -10,12 +10,10 @@ from typing import Any
 from coppice.algorithms.batch import Batch
 from coppice.algorithms.setup import Setup, schedule
 from coppice.algorithms.update import Update
+from coppice.algorithms.watch import batch_metrics
 from coppice.data import RowSet
-from coppice.objectives.advantages import shaped_reward
-from coppice.report import Console, Stopwatch, rollout_metrics
+from coppice.report import Console, Stopwatch
 from coppice.report.diagnoses import NO_SIGNAL_CAUSES
-from coppice.rollout.collector import Collector
-from coppice.runtime.allocator import reusing_memory
 from coppice.runtime.choice import open_runtime
 from coppice.types import Feedback, Prompt
 
@@ -123,30 +121,15 @@ def _try_model(setup: Setup, count: int, console: Console) -> dict[str, Any]:
     prompts = list(islice(chain.from_iterable(stream.take(x, {}) for x in range(1, steps + 1)), count))
     with (
         setup.environments,
-        reusing_memory(),
         open_runtime(config, setup.models, steps, None, console) as runtime,
-        closing(
-            Collector(
-                runtime.generator,
-                setup.environments,
-                runtime.scorers,
-                setup.chat,
-                config,
-                settings.seed,
-                console,
-            )
-        ) as collector,
+        closing(setup.collector(runtime, settings.seed, console)) as collector,
     ):
-        for note in runtime.notes:
-            console.note(note)
         runtime.publish(0)
         groups = collector.collect(prompts, settings.num_generations_per_prompt, "train", 0, clock)
         console.samples(groups, 1)
         batch = Batch(runtime, config, groups, steps, clock, console)
         Update(runtime, config, batch, console, lambda: None, False).apply(clock)
-    rewards = [[shaped_reward(x, config.rewarding) for x in group.episodes] for group in groups]
-    signal = [batch.signal[group.id] for group in groups] if config.estimator else ()
-    metrics = rollout_metrics(groups, rewards, (), signal)
+    metrics = batch_metrics(groups, batch, config)
     names = ("groups_with_signal", "reward", "mean_gen_tokens_per_sample", "truncation_rate", "num_unscored")
     seconds = sum(clock.metrics("train").values()) * settings.num_prompts_per_step / len(prompts)
     figures = {name: metrics.get(f"train/{name}") for name in names}

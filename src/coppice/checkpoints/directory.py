@@ -5,6 +5,7 @@ import shutil
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
+from threading import Event, Thread
 
 from filelock import FileLock, Timeout
 
@@ -14,8 +15,9 @@ from coppice.config.metrics import logged_name
 from coppice.errors import InputError
 
 KEY = "checkpointing.checkpoint_dir"
-# A folder with this prefix is being written or removed, so a kill never leaves half a `step_N`.
+_FLUSH_SECONDS = 0.1
 _IN_USE = "base_of_an_adapter"
+# A folder with this prefix is being written or removed, so a kill never leaves half a `step_N`.
 _IN_TRANSIT = ".unfinished_"
 
 
@@ -88,9 +90,7 @@ class Directory:
         kept = [found[0], *ranked[: settings.keep_top_k], *recovery[: settings.ft_keep_latest_k or 0]]
         kept += [each for each in found if (each.path / _IN_USE).exists()]
         for path in {each.path for each in found} - {each.path for each in kept}:
-            with suppress(
-                OSError
-            ):  # as when it is in use: no reason to end a run, and the next save tries again
+            with suppress(OSError):  # as when it is in use: the next save tries again
                 shutil.rmtree(path.rename(path.with_name(_IN_TRANSIT + path.name)))
 
 
@@ -103,16 +103,43 @@ def keep_for_good(model: Path) -> None:
 
 @contextmanager
 def appearing_whole(target: Path) -> Iterator[Path]:
-    """A folder to fill. It becomes `target` when the block ends, or goes if the block fails."""
+    """A folder to fill. It is flushed and becomes `target` when the block ends, or goes if that fails."""
     staging = target.with_name(_IN_TRANSIT + target.name)
     shutil.rmtree(staging, ignore_errors=True)
     try:
         staging.mkdir(parents=True)
-        yield staging
+        with _flushing(staging):
+            yield staging
         staging.rename(target)
         sync([target.parent])
     finally:
         shutil.rmtree(staging, ignore_errors=True)
+
+
+@contextmanager
+def _flushing(folder: Path) -> Iterator[None]:
+    """Keeps the disk busy while the block writes, as the system would start only half a minute later."""
+    written, failures = Event(), []
+
+    def flush() -> None:
+        while not written.wait(_FLUSH_SECONDS):
+            try:
+                sync(folder.rglob("*"))
+            except FileNotFoundError:  # a draft has been renamed
+                continue
+            except OSError as error:  # the system reports it only once
+                failures.append(error)
+                return
+
+    (flusher := Thread(target=flush, daemon=True)).start()
+    try:
+        yield
+    finally:
+        written.set()
+    flusher.join()
+    if failures:
+        raise failures[0]
+    sync([*folder.rglob("*"), folder])
 
 
 def best_first(checkpoints: Sequence[Checkpoint], settings: CheckpointingConfig) -> list[Checkpoint]:

@@ -8,7 +8,7 @@ from pathlib import Path
 import yaml
 
 from coppice.checkpoints.directory import Directory, appearing_whole, best_first
-from coppice.checkpoints.format import MANIFEST, Checkpoint, Damaged, sync
+from coppice.checkpoints.format import MANIFEST, Checkpoint, Damaged
 from coppice.config.secrets import public_url
 from coppice.errors import InputError, RunError
 
@@ -59,7 +59,6 @@ def export(source: Path, out: Path, adapter: bool) -> Checkpoint:
                     f"the logprobs of {checkpoint.path} differ from the trained model's by {gap:.2g}, "
                     f"so nothing was exported. Try transformers {saved_by}, which saved it."
                 )
-            sync(folder.rglob("*"))
     except OSError as error:
         raise RunError(f"cannot write {out}: {error.strerror or error}") from error
     return checkpoint

@@ -4,7 +4,7 @@ import json
 import os
 from collections.abc import Iterable
 from dataclasses import dataclass
-from functools import partial
+from hashlib import file_digest
 from pathlib import Path, PurePosixPath
 from typing import Any, Literal, Self
 
@@ -19,7 +19,6 @@ MANIFEST = "checkpoint.json"
 RECIPE = "config.yaml"
 OPTIMIZER = "optimizer"  # a folder of safetensors files, as many as there were writers
 STATE = "state"  # a folder of what else an algorithm needs in order to go on
-_BLOCK_BYTES = 2**20
 
 # Why a step was saved, which decides how long it stays: to be ranked by its metric, for recovery, or to stop.
 Purpose = Literal["ranked", "recovery", "stop"]
@@ -95,9 +94,8 @@ class Checkpoint:
 
 
 def seal(folder: Path, manifest: Manifest) -> None:
-    """Add the manifest of the files that are now in `folder`, and wait until all of it is on disk."""
+    """Add the manifest of the files that are now in `folder`."""
     files = sorted(path for path in folder.rglob("*") if path.is_file())
-    sync(folder.rglob("*"))
     _write(folder, manifest, {path.relative_to(folder).as_posix(): checksum([path]) for path in files})
 
 
@@ -116,11 +114,10 @@ def _write(folder: Path, manifest: Manifest, files: dict[str, str]) -> None:
 
 
 def checksum(files: Iterable[Path]) -> str:
-    digest = xxhash.xxh3_128()
+    digest: Any = xxhash.xxh3_128()
     for path in files:
         with path.open("rb") as file:
-            for block in iter(partial(file.read, _BLOCK_BYTES), b""):
-                digest.update(block)
+            file_digest(file, lambda: digest)
     return digest.hexdigest()
 
 

@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from itertools import accumulate
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import numpy as np
 import torch
@@ -23,10 +24,14 @@ from coppice.types import ImageToken, Picture
 
 # The features of a frozen tower are kept in the host's memory, up to this much.
 KEPT_BYTES = 2e9
+# So is what a processor makes of the latest pictures, for all the passes and models of a step.
+PROCESSED_BYTES = 0.5e9
 _TYPE_NAMES = ("mm_token_type_ids", "token_type_ids")
 _NOT_FEATURES = ("last_hidden_state", "hidden_states", "attentions")
 
 Features = dict[str, Any]  # as the model's `get_image_features` nests them, with [rows, width] tensors
+
+_processed = WeakKeyDictionary[Any, LRUCache[str, dict[str, Tensor]]]()  # by the chat's `vision`
 
 
 def pictures_in(tokens: Sequence[int]) -> list[ImageToken]:
@@ -66,10 +71,13 @@ class Sight:
         self.cost = 1.0  # what training keeps for a picture's token in the tower, against a text token
         self.trained = any(each.requires_grad for each in tower_parameters(module))
         # By digest, as a picture would keep its file in memory.
-        self.kept = LRUCache[str, Features](KEPT_BYTES, lambda x: sum(y.nbytes for y in tree_leaves(x)))
+        self.kept = LRUCache[str, Features](KEPT_BYTES, _bytes_of)
         self.type_name = next((name for name in _TYPE_NAMES if name in _arguments(self._base.forward)), None)
         self._rope = getattr(self._base, "get_rope_index", None)
-        self._grid = cached(LRUCache(4096), key=lambda picture: picture.digest)(self._read_grid)
+        self._grid = cached(LRUCache(4096), key=_digest)(self._read_grid)
+        processed = _processed.setdefault(vision, LRUCache(PROCESSED_BYTES, _bytes_of))
+        # Training will use what sampling has processed.
+        self.inputs = cached(processed, key=_digest)(torch.inference_mode(False)(vision.inputs))
 
     def encode(self, picture: Picture) -> Any:
         """The stock output of the tower."""
@@ -123,7 +131,7 @@ class Sight:
         return self._inputs(picture, self._rope)
 
     def _inputs(self, picture: Picture, routine: Any) -> dict[str, Tensor]:
-        return {name: x for name, x in self.vision.inputs(picture).items() if name in _arguments(routine)}
+        return {name: x for name, x in self.inputs(picture).items() if name in _arguments(routine)}
 
 
 class View:
@@ -136,12 +144,13 @@ class View:
 
     def show(self, sequences: Sequence[Sequence[int]], offsets: Sequence[np.ndarray], held: int = 0) -> Shown:
         """`offsets` say where each sequence's tokens lie. The first `held` places are left out."""
-        pictures = [*dict.fromkeys(token for tokens in sequences for token in pictures_in(tokens))]
+        shown = [pictures_in(tokens) for tokens in sequences]
+        pictures = [*dict.fromkeys(token for own in shown for token in own)]
         firsts = dict(zip(pictures, accumulate((x.count for x in pictures), initial=0), strict=False))
         numbered = []
-        for tokens in sequences:
+        for tokens, own in zip(sequences, shown, strict=True):
             ids = np.array(tokens, dtype=np.int64)
-            rows = [row for x in pictures_in(tokens) for row in range(firsts[x], firsts[x] + x.count)]
+            rows = [row for x in own for row in range(firsts[x], firsts[x] + x.count)]
             ids[ids < 0] = -1 - np.array(rows[: (ids < 0).sum()], dtype=np.int64)
             numbered.append(ids)
         _, places = np.unique(np.concatenate(offsets), return_index=True)
@@ -197,6 +206,14 @@ def as_rows(encoded: Any) -> Features:
         return (torch.cat([*map(rows, value)]),) if is_listing(value) else value.flatten(0, -2)
 
     return tree_map(rows, {k: v for k, v in encoded.items() if k not in _NOT_FEATURES}, is_leaf=is_listing)
+
+
+def _digest(picture: Picture) -> str:
+    return picture.digest
+
+
+def _bytes_of(tensors: Any) -> int:
+    return sum(each.nbytes for each in tree_leaves(tensors))
 
 
 def _arguments(routine: Callable[..., Any]) -> Any:

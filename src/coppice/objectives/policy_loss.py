@@ -12,9 +12,7 @@ import torch
 from torch import Tensor
 
 from coppice.config import LossConfig
-from coppice.objectives.sums import LossSums, loss_metrics
-
-__all__ = ["LossSums", "Replies", "loss_denominator", "loss_metrics", "policy_loss"]
+from coppice.objectives.sums import LossSums
 
 
 @dataclass

@@ -81,8 +81,9 @@ class Console:
     def __exit__(self, *exception: object) -> None:
         self._bars.live.stop()
 
-    def note(self, text: str) -> None:
-        self._line(text)
+    def note(self, *lines: str) -> None:
+        for line in lines:
+            self._line(line)
 
     def warn(self, text: str) -> None:
         self._line("warning: " + text.replace("\n", "\n  "), "yellow")

@@ -77,7 +77,7 @@ class Diagnoses:
         self._validation: list[_Check] = [_validation_falls]
 
     def trained(self, step: int, groups: Sequence[Group], metrics: Mapping[str, float]) -> list[str]:
-        """The new messages, from a step's metrics so far. Call it again when there are more."""
+        """The new messages."""
         self._history.groups = groups
         self._history.add(step, metrics)
         compared = [group.episodes for group in groups if len(group.episodes) > 1]

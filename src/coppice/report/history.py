@@ -3,6 +3,7 @@
 import json
 import re
 from collections.abc import Callable, Generator, Iterator
+from contextlib import suppress
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -77,6 +78,13 @@ def read_diagnoses(folder: Path) -> list[dict[str, Any]]:
 def read_rollouts(folder: Path, start: int = 0) -> Generator[tuple[int, Record]]:
     """Each record from byte `start` on, with the byte at which it begins."""
     return _lines(folder / "rollouts.jsonl", Record.model_validate, start)
+
+
+def count_rollouts(folder: Path) -> int:
+    """Without parsing them. What keeps the log from being read is for `read_rollouts` to say."""
+    with suppress(OSError), (folder / "rollouts.jsonl").open("rb") as file:
+        return sum(1 for _ in file)
+    return 0
 
 
 def _lines(path: Path, parse: Callable[[Any], T], start: int = 0) -> Generator[tuple[int, T]]:

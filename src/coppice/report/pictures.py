@@ -5,6 +5,8 @@ from collections.abc import Sequence
 from io import BytesIO
 from pathlib import Path
 
+import xxhash
+
 from coppice.errors import InputError
 from coppice.types import Message, Picture
 
@@ -39,6 +41,12 @@ def with_pictures(messages: Sequence[Message], folder: Path) -> list[Message]:
                 ) from error
         loaded.append(message)
     return loaded
+
+
+def has_shrunk(messages: Sequence[Message]) -> bool:
+    """Whether any picture that `with_pictures` gave is only a smaller copy."""
+    pictures = (x for message in messages for x in message.get("images") or () if isinstance(x, Picture))
+    return any(xxhash.xxh3_128_hexdigest(x.data) != x.digest for x in pictures)
 
 
 def logged_paths(message: Message) -> list[str]:

@@ -20,13 +20,13 @@ THUMBNAIL_SIDE = 224
 _MISFITS = 20  # groups that are too large for the room that is left, before it counts as full
 
 _OF_GROUP = {"step", "split", "dataset", "row", "answer"}
+# By step, split and dataset: each group's first byte and its size.
+_Strata = dict[tuple[int, str, str], list[tuple[int, int]]]
 
 
 def select_rollouts(folder: Path, room: int) -> dict[str, Any]:
     """At most about `room` bytes of them, as JSON."""
-    strata: dict[tuple[int, str, str], list[tuple[int, int]]] = defaultdict(
-        list
-    )  # each group's start and size
+    strata: _Strata = defaultdict(list)
     for _, members in groupby(read_rollouts(folder), lambda line: line[1].group_key):
         (start, first), *others = members
         strata[first.step, first.split, first.dataset].append((start, 1 + len(others)))
@@ -51,7 +51,7 @@ def select_rollouts(folder: Path, room: int) -> dict[str, Any]:
     }
 
 
-def _spread(strata: dict[tuple[int, str, str], list[tuple[int, int]]]) -> Iterator[tuple[int, int]]:
+def _spread(strata: _Strata) -> Iterator[tuple[int, int]]:
     """A random group of each step and dataset in turn, beginning with the run's two ends."""
     shuffle = random.Random(0).shuffle
     keys, steps = list(strata), [step for step, _, _ in strata]

@@ -2,9 +2,8 @@
 
 import os
 from collections.abc import Iterator
-from contextlib import closing, contextmanager
+from contextlib import ExitStack, closing, contextmanager
 from importlib.util import find_spec
-from typing import Any
 
 from coppice.checkpoints.format import Checkpoint
 from coppice.config import Config
@@ -12,6 +11,8 @@ from coppice.config.placement import place
 from coppice.errors import InputError
 from coppice.models.loading import pick_device
 from coppice.report import Console
+from coppice.runtime.allocator import reusing_memory
+from coppice.runtime.cluster import Cluster, open_cluster
 from coppice.runtime.interface import Runtime, Sampler
 from coppice.runtime.local import LocalRuntime, LocalSampler
 from coppice.runtime.specs import Models
@@ -30,7 +31,7 @@ def uses_ray(config: Config, training: bool) -> bool:
     return True
 
 
-def has_gpu(cluster: Any = None) -> bool:
+def has_gpu(cluster: Cluster | None) -> bool:
     return bool(cluster.seats[0].options["num_gpus"]) if cluster else pick_device().type == "cuda"
 
 
@@ -38,37 +39,45 @@ def has_gpu(cluster: Any = None) -> bool:
 def open_runtime(
     config: Config, models: Models, horizon: int, resumed: Checkpoint | None, console: Console
 ) -> Iterator[Runtime]:
-    if not uses_ray(config, True):
-        config = with_engine(config, models, True, has_gpu(), console)
-        runtime = LocalRuntime(config, models, horizon, resumed)
-        if config.policy.generation.backend != "vllm":
-            yield runtime
-            return
-        with closing(beside(runtime, models)) as runtime.generator:
-            yield runtime
-        return
-    from coppice.runtime.cluster import open_cluster
-    from coppice.runtime.remote import RemoteRuntime
+    with ExitStack() as exits:
+        config, cluster = _devices(config, models, True, console, exits)
+        runtime: Runtime
+        if cluster:
+            from coppice.runtime.remote import RemoteRuntime
 
-    with open_cluster(config, models, True, console) as cluster:
-        config = with_engine(config, models, True, has_gpu(cluster), console)
-        yield RemoteRuntime(cluster, config, models, horizon, resumed)
+            runtime = RemoteRuntime(cluster, config, models, horizon, resumed)
+        else:
+            runtime = local = LocalRuntime(config, models, horizon, resumed)
+            if config.policy.generation.backend == "vllm":
+                local.generator = exits.enter_context(closing(beside(local, models)))
+        console.note(*runtime.notes)
+        yield runtime
 
 
 @contextmanager
 def open_sampler(config: Config, models: Models, console: Console) -> Iterator[Sampler]:
-    if not uses_ray(config, False):
-        config = with_engine(config, models, False, has_gpu(), console)
-        if config.policy.generation.backend != "vllm":
-            yield LocalSampler(config, models)
-            return
-        sampler = VllmSampler(config, models)
-        with closing(sampler.generator):
-            yield sampler
-        return
-    from coppice.runtime.cluster import open_cluster
-    from coppice.runtime.remote import RemoteSampler
+    with ExitStack() as exits:
+        config, cluster = _devices(config, models, False, console, exits)
+        sampler: Sampler
+        if cluster:
+            from coppice.runtime.remote import RemoteSampler
 
-    with open_cluster(config, models, False, console) as cluster:
-        config = with_engine(config, models, False, has_gpu(cluster), console)
-        yield RemoteSampler(cluster, config, models)
+            sampler = RemoteSampler(cluster, config, models)
+        elif config.policy.generation.backend == "vllm":
+            sampler = VllmSampler(config, models)
+            exits.callback(sampler.generator.close)
+        else:
+            sampler = LocalSampler(config, models)
+        console.note(*sampler.notes)
+        yield sampler
+
+
+def _devices(
+    config: Config, models: Models, training: bool, console: Console, exits: ExitStack
+) -> tuple[Config, Cluster | None]:
+    """The recipe, naming the engine that is going to sample, and the cluster if there is one."""
+    exits.enter_context(reusing_memory())
+    cluster = None
+    if uses_ray(config, training):
+        cluster = exits.enter_context(open_cluster(config, models, training, console))
+    return with_engine(config, models, training, has_gpu(cluster), console), cluster

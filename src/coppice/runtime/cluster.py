@@ -7,7 +7,7 @@ import socket
 import sys
 import tempfile
 from collections import Counter
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
@@ -15,6 +15,7 @@ from typing import Any
 
 import psutil
 import torch
+from accelerate.utils import patch_environment
 
 from coppice.checkpoints.directory import Directory
 from coppice.config import Config
@@ -63,7 +64,7 @@ def open_cluster(config: Config, models: Models, training: bool, console: Consol
         private = not running and address in (None, "", "local")
         if private:
             _check_host(config, models, placement)
-        exits.enter_context(_environment(_ALWAYS | (_PRIVATE if private else {})))
+        exits.enter_context(patch_environment(**_ALWAYS | (_PRIVATE if private else {})))
         import ray
 
         if not running:
@@ -186,15 +187,3 @@ def _listed(counts: list[int]) -> str:
     return ", ".join(
         f"{times} x {count}" if times > 1 else str(count) for count, times in Counter(counts).items()
     )
-
-
-@contextmanager
-def _environment(settings: Mapping[str, str]) -> Iterator[None]:
-    before = {name: os.environ[name] for name in settings if name in os.environ}
-    os.environ.update(settings)
-    try:
-        yield
-    finally:
-        for name in settings:
-            del os.environ[name]
-        os.environ.update(before)

@@ -40,7 +40,8 @@ class Runtime(Sampler, Protocol):
     state_bytes: int
 
     @property
-    def lost(self) -> bool: ...
+    def lost(self) -> bool:
+        """Whether its weights have gone with a worker."""
 
     @property
     def policy(self) -> Learning: ...
@@ -62,4 +63,5 @@ class Runtime(Sampler, Protocol):
 
     def probe(self) -> list[float]: ...
 
-    def save(self, folder: Path, with_optimizer: bool) -> None: ...
+    def save(self, folder: Path, with_optimizer: bool) -> None:
+        """Runs in another thread, while the weights stand still."""

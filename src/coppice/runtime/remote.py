@@ -17,7 +17,6 @@ from coppice.models.tree import share_out
 from coppice.objectives.lessons import Lesson
 from coppice.runtime.cluster import Cluster
 from coppice.runtime.local import distribution_of
-from coppice.runtime.memory import plan_memory
 from coppice.runtime.pool import Pool
 from coppice.runtime.specs import Models
 from coppice.runtime.team import Died, Team
@@ -106,7 +105,7 @@ class RemoteRuntime(RemoteSampler):
         super().__init__(cluster, config, models)
         self._team = team = self._teams[TRAIN]
         self.distribution, self.apart = distribution_of(config), GENERATION in self._teams
-        self.state_bytes = plan_memory(config, models, self.device, True).state_bytes
+        self.state_bytes = team.all("state_bytes")[0]
         if self.apart:
             in_flight = config.asynchrony.in_flight_weight_updates
             self.generator = Pool(self._teams[GENERATION], team, in_flight)

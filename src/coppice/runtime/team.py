@@ -14,7 +14,7 @@ from ray.exceptions import RayError
 
 from coppice.config import Config
 from coppice.config.placement import GENERATION, TRAIN, sampler_size
-from coppice.errors import InputError, RunError
+from coppice.errors import Diverged, InputError, RunError
 from coppice.runtime import wire
 from coppice.runtime.cluster import Cluster
 from coppice.runtime.specs import Models
@@ -109,7 +109,8 @@ class Team:
                 found[member] = self.result(member, ready[0])
             except (InputError, RunError) as error:
                 cause = self._cause(error, waiting)
-                self.failure = self.failure or (cause if self.joined else None)
+                if self.joined and not isinstance(cause, Diverged):
+                    self.failure = self.failure or cause
                 raise cause from None
             done(member)
         return [found[member] for member in calls]

@@ -17,7 +17,7 @@ from coppice.config.placement import GENERATION, TRAIN, Placement
 from coppice.errors import InputError
 from coppice.generate.engine import Finished, Request
 from coppice.generate.sliced import SlicedSampling
-from coppice.generate.vllm import VllmGenerator, VllmSampling
+from coppice.generate.vllm import VllmGenerator, VllmSampling, Weights
 from coppice.models.language_model import LanguageModel
 from coppice.models.loading import pick_device, quieten
 from coppice.objectives.lessons import Lesson
@@ -25,12 +25,12 @@ from coppice.runtime import wire
 from coppice.runtime.allocator import reusing_memory
 from coppice.runtime.local import LocalRuntime, LocalSampler, load_scorer
 from coppice.runtime.memory import plan_memory
-from coppice.runtime.merged import receive_merged, send_merged
+from coppice.runtime.merged import merged_buckets
 from coppice.runtime.rank import PolicyCopy, ShardedRuntime
 from coppice.runtime.specs import Models
 from coppice.runtime.vllm import VllmSampler, beside
 from coppice.train import links
-from coppice.train.gathering import whole
+from coppice.train.gathering import buckets, whole
 from coppice.train.learner import Learner, Learnt
 
 
@@ -117,6 +117,11 @@ class Worker:
             self._learners["value"], self._optimizers["value"] = runtime.critic
         return runtime.notes, {name: each.vocabulary for name, each in self._learners.items() if each}
 
+    def state_bytes(self) -> int:
+        """Of all the ranks together: what is trained, with its gradients and Adam's state."""
+        learners: Any = [self._learners[name] for name in self._optimizers]
+        return 16 * sum(weight.numel() for each in learners for weight in _trained(each.model).values())
+
     def score(self, name: str, conversations: Any) -> list[float | str]:
         return self._scorers[name](conversations)
 
@@ -158,26 +163,31 @@ class Worker:
 
     def send(self) -> bool:
         if self._merges:
-            return send_merged(self.runtime.model.module, self.device, self._link)
-        return links.send(_trained(self.runtime.model), self.device, self._link)
+            return links.send(merged_buckets(self.runtime.model.module, self.device), self.device, self._link)
+        shards = _trained(self.runtime.model)
+        parts = ({name: whole(shards[name], self.device) for name in names} for names in buckets(shards))
+        return links.send(parts, self.device, self._link)
 
     def receive(self) -> bool:
         link: Any = self._link
-        if self._vllm:
-            weights = receive_merged(link, self.device)
+        weights, pauses = links.receive(link, self.device), self._sampling and not self._vllm
+        with self._sampling.paused(self._recompute) if pauses else nullcontext():
             try:
-                self._vllm.load(weights, self._recompute)
+                self._take(weights)
             except ConnectionError:
                 return False
             finally:
                 deque(weights, 0)  # the sender would wait for a receiver that had failed
-            return True
-        with self._sampling.paused(self._recompute) if self._sampling else nullcontext():
-            try:
-                link.receive(_trained(self.sampler.model))
-            except RuntimeError:
-                return False
         return True
+
+    @torch.no_grad()
+    def _take(self, weights: Weights) -> None:
+        if self._vllm:
+            self._vllm.load(weights, self._recompute)
+            return
+        own = _trained(self.sampler.model)
+        for name, weight in weights:
+            own[name].copy_(weight)
 
     @torch.no_grad()
     def wake(self) -> None:

@@ -1,8 +1,10 @@
 """Process groups: among the training ranks, and from the first of them to the samplers."""
 
+import json
+import math
 import os
 import socket
-from collections.abc import Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
 from datetime import timedelta
 from typing import Any
@@ -10,8 +12,6 @@ from typing import Any
 import psutil
 import torch
 from torch import Tensor, distributed
-
-from coppice.train.gathering import buckets, whole
 
 COLLECTIVE_DEADLINE = timedelta(hours=1)
 MEETING_DEADLINE, SENDING_DEADLINE = timedelta(minutes=1), timedelta(minutes=10)
@@ -58,7 +58,6 @@ class Broadcast:
             self._group = nccl(store, member, members, SENDING_DEADLINE)
         else:
             self._group = distributed.ProcessGroupGloo(store, member, members, MEETING_DEADLINE)
-        self._device = device
         self.share(torch.zeros(1, device=device))
 
     def share(self, flat: Tensor) -> None:
@@ -74,22 +73,38 @@ class Broadcast:
         if group := vars(self).pop("_group", None):
             group.abort()  # NCCL's way. gloo hangs up when its group is freed
 
-    @torch.no_grad()
-    def receive(self, weights: Mapping[str, Tensor]) -> None:
-        for names in buckets(weights):
-            sizes = [weights[name].numel() for name in names]
-            self.share(flat := torch.empty(sum(sizes), device=self._device))
-            for name, part in zip(names, flat.split(sizes), strict=True):
-                weights[name].copy_(part.view_as(weights[name]))
 
-
-def send(weights: Mapping[str, Tensor], device: torch.device, link: Broadcast | None) -> bool:
+def send(parts: Iterable[Mapping[str, Tensor]], device: torch.device, link: Broadcast | None) -> bool:
     """Every rank gathers, to the end, even if a sampler is lost on the way. Returns whether all was sent."""
-    for names in buckets(weights):
-        parts = [whole(weights[name], device).flatten() for name in names]
-        sending, link = link, None
-        if sending:
-            with suppress(RuntimeError):
-                sending.share(torch.cat(parts))
-                link = sending
-    return link is not None
+    for bucket in parts:
+        link = link and _sent(link, bucket, device)
+    return bool(link and _sent(link, {}, device))
+
+
+def _sent(link: Broadcast, bucket: Mapping[str, Tensor], device: torch.device) -> Broadcast | None:
+    """The receiver has no model to read names and shapes from, so they go first."""
+    shapes = json.dumps({name: tensor.shape for name, tensor in bucket.items()}).encode()
+    parts = [torch.tensor([len(shapes)]), torch.frombuffer(bytearray(shapes), dtype=torch.uint8)]
+    parts += [torch.cat([tensor.float().flatten() for tensor in bucket.values()])] if bucket else []
+    with suppress(RuntimeError):
+        for part in parts:
+            link.share(part.to(device))
+        return link
+    return None
+
+
+def receive(link: Broadcast, device: torch.device) -> Iterator[tuple[str, Tensor]]:
+    """Raises ConnectionError if the link is lost."""
+
+    def received(size: int, dtype: torch.dtype) -> Tensor:
+        flat = torch.empty(size, dtype=dtype, device=device)
+        try:
+            link.share(flat)
+        except RuntimeError as error:
+            raise ConnectionError from error
+        return flat
+
+    while shapes := json.loads(bytes(received(int(received(1, torch.long)), torch.uint8).tolist())):
+        sizes = [math.prod(shape) for shape in shapes.values()]
+        parts = received(sum(sizes), torch.float32).split(sizes)
+        yield from ((name, part.view(shapes[name])) for name, part in zip(shapes, parts, strict=True))
