@@ -4,17 +4,27 @@ import atexit
 import gc
 import json
 import sys
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
 from pathlib import Path
-from typing import Annotated, NoReturn
+from typing import Annotated, Any, NoReturn
 
 import typer
+from typer.core import TyperGroup
 
 import coppice
 from coppice.errors import InputError, Problem, RunError
 
+
+class _Commands(TyperGroup):
+    def invoke(self, ctx: Any) -> Any:
+        try:
+            return super().invoke(ctx)
+        except KeyboardInterrupt as interruption:  # typer would drop its message
+            raise RunError(str(interruption) or "interrupted.") from None
+
+
 app = typer.Typer(
+    cls=_Commands,
     help="Post-train language and vision-language models from a recipe.",
     add_completion=False,
     no_args_is_help=True,
@@ -33,16 +43,7 @@ Overrides = Annotated[
 ]
 
 
-@contextmanager
-def _interruptible() -> Iterator[None]:
-    try:
-        yield
-    except KeyboardInterrupt as interruption:  # typer would drop its message
-        raise RunError(str(interruption) or "interrupted.") from None
-
-
 @app.command()
-@_interruptible()
 def run(recipe: RecipeName, overrides: Overrides = None) -> None:
     """Train, or continue from the last checkpoint. The recipe's top-level section picks the algorithm."""
     import psutil
@@ -51,14 +52,12 @@ def run(recipe: RecipeName, overrides: Overrides = None) -> None:
 
 
 @app.command("eval")
-@_interruptible()
 def evaluate(recipe: RecipeName, overrides: Overrides = None) -> None:
     """Score a model on an evaluation recipe's data, or on a training recipe's validation sets."""
     coppice.evaluate(recipe, overrides=overrides or ())
 
 
 @app.command()
-@_interruptible()
 def export(
     checkpoint: Annotated[
         Path, typer.Argument(help="A step's folder, or a checkpoint_dir for its best step.")
@@ -74,7 +73,6 @@ def export(
 
 
 @app.command()
-@_interruptible()
 def check(
     recipe: RecipeName,
     overrides: Overrides = None,
@@ -99,7 +97,6 @@ def check(
 
 
 @app.command()
-@_interruptible()
 def report(
     log_dirs: Annotated[
         list[Path], typer.Argument(metavar="LOG_DIR...", help="A run's exp_NNN folder, or a folder of them.")
@@ -113,7 +110,6 @@ def report(
 
 
 @app.command()
-@_interruptible()
 def rescore(
     log_dir: Annotated[Path, typer.Argument(help="A run's exp_NNN folder, or their parent for the newest.")],
     overrides: Annotated[

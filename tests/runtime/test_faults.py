@@ -114,7 +114,7 @@ def test_l1_a_request_that_the_cluster_cannot_meet_fails_in_seconds(recipe, monk
     recipe()
     monkeypatch.setattr(cluster, "RESERVING_SECONDS", 1)
     monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)  # or Ray refuses the made-up GPUs
-    with cluster._environment(cluster._ALWAYS | cluster._PRIVATE):
+    with cluster.patch_environment(**cluster._ALWAYS | cluster._PRIVATE):
         monkeypatch.setattr(ray, "init", partial(ray.init, num_gpus=4))
         cluster._start_private(cpus=3)
         try:

@@ -53,10 +53,7 @@ def evaluate(setup: Setup, console: Console) -> EvalResult:
     if folder:
         _save(folder, groups, setup)
 
-    by_name = {
-        name: [x for x in groups if x.prompt.dataset == name]
-        for name in (x.name for x in setup.data.validation)
-    }
+    by_name = {x.name: [g for g in groups if g.prompt.dataset == x.name] for x in setup.data.validation}
     scores = {name: score for name, members in by_name.items() if (score := _score(members, config))}
     failures = [x.feedback.failure for group in groups for x in group.episodes if x.feedback.failure]
     if (pooled := _score(groups, config)) is None:

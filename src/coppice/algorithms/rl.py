@@ -27,9 +27,8 @@ class Reinforcement(Loop):
         groups = self.fill(self.buffer, watch, step, clock)
         batch = Batch(runtime, config, groups.kept, step, clock, console)
         metrics = watch.sampled(step, groups, batch)
-        metrics |= Update(runtime, config, batch, console, self.journal.before_update, groups.lagging).apply(
-            clock
-        )
+        update = Update(runtime, config, batch, console, self.journal.before_update, any(groups.ages))
+        metrics |= update.apply(clock)
         watch.trained(step, groups, metrics)
         return metrics
 

@@ -138,12 +138,8 @@ def _unscorable(models: Models, data: Data) -> Iterator[Problem]:
     for rows in data.train + data.validation:
         if (spec := models.get(f"env.{rows.env_name}")) is None:
             continue
-        prompt, fault = rows[0], None
-        call = {
-            "id": "c00000000",
-            "type": "function",
-            "function": {"name": "f", "arguments": {"key": STAND_IN}},
-        }
+        prompt, fault, function = rows[0], None, {"name": "f", "arguments": {"key": STAND_IN}}
+        call = {"id": "c00000000", "type": "function", "function": function}
         used: list[Message] = [
             {"role": "assistant", "tool_calls": [call]},
             {"role": "tool", "tool_call_id": call["id"], "content": "1"},
@@ -178,10 +174,8 @@ def _unseeing(models: Models, data: Data) -> Iterator[Problem]:
 
 def _parts(config: Config, environments: Environments, name: str) -> list[str] | None:
     """The names of an environment's rewards, unless it can add its own as it goes."""
-    named = [part.name for part in environments.rewards(name)] + ["reward_model"] * (
-        name in config.reward_models
-    )
-    return None if config.env[name].interactive else named
+    judged = ["reward_model"] if name in config.reward_models else []
+    return None if config.env[name].interactive else [x.name for x in environments.rewards(name)] + judged
 
 
 def _lacks_validation(config: Config, data: Data, training: bool) -> Iterator[Problem]:
@@ -218,13 +212,10 @@ def _never_logged(config: Config, data: Data, environments: Environments) -> Ite
         named[f"{config.algorithm}.stop_at_validation_metric"] = logged_name(f"val:{goal}")
     for key, metric in named.items():
         prefix, _, name = metric.partition("/")
+        kind, _, part = name.partition("/")
         if prefix not in rewards:
             remedy = f"Its metrics begin with {', '.join(rewards)}"
-        elif (
-            name.startswith("rewards/")
-            and not open_ended
-            and name.removeprefix("rewards/") not in rewards[prefix]
-        ):
+        elif kind == "rewards" and not open_ended and part not in rewards[prefix]:
             remedy = f"The rewards there are {', '.join(sorted(rewards[prefix]))}"
         elif name == "pass_k" and config.rollout.val_num_generations_per_prompt == 1:
             remedy = f"Raise {config.algorithm}.val_num_generations_per_prompt"

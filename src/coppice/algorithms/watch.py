@@ -26,19 +26,13 @@ RECENCY = 0.3
 class StepGroups:
     sampled: list[Group]
     kept: list[Group]  # those of them that are trained on
-    lagging: bool  # whether older weights sampled any of those
-    lag: Metrics
+    ages: list[int]  # for each of those, how many steps old the weights were that sampled it
+    waiting: int  # groups for later steps
     figures: Metrics  # of how they were chosen
 
     @classmethod
     def of(cls, buffer: Buffer, sampled: list[Group], kept: list[Group], **figures: float) -> Self:
-        ages = [buffer.ages[group.id] for group in kept]
-        lag = {
-            "avg_trajectory_age": fmean(ages),
-            "max_trajectory_age": max(ages),
-            "buffer_size": buffer.waiting,
-        }
-        return cls(sampled, kept, any(ages), lag, figures)
+        return cls(sampled, kept, [buffer.ages[group.id] for group in kept], buffer.waiting, figures)
 
 
 class Watch:
@@ -55,7 +49,10 @@ class Watch:
     def sampled(self, step: int, groups: StepGroups, batch: Batch) -> Metrics:
         config, sampled = self.config, groups.sampled
         self.folder.log_rollouts(step, "train", sampled, _advantages(sampled, batch))
-        figures = groups.figures | (groups.lag if config.asynchrony.enabled else {})
+        figures = dict(groups.figures)
+        if config.asynchrony.enabled:
+            figures |= {"avg_trajectory_age": fmean(groups.ages), "max_trajectory_age": max(groups.ages)}
+            figures["buffer_size"] = groups.waiting
         metrics = {f"train/{name}": x for name, x in figures.items()} | batch_metrics(sampled, batch, config)
         if config.estimator:
             self._follow_rewards(sampled)
@@ -91,10 +88,8 @@ class Watch:
                 self._warn_once("Rewards are being clipped", remedy)
         self._unscored_steps = 0 if by_dataset else self._unscored_steps + 1
         if self._unscored_steps == UNSCORED_STEPS:
-            first = groups[0].episodes[0].feedback.failure
-            raise RunError(
-                f"no reply could be scored for {UNSCORED_STEPS} steps. The last step's first: {first}"
-            )
+            first = f"The last step's first: {groups[0].episodes[0].feedback.failure}"
+            raise RunError(f"no reply could be scored for {UNSCORED_STEPS} steps. {first}")
 
     def _diagnose(self, step: int, messages: Iterable[str]) -> None:
         for message in messages:

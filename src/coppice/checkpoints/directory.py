@@ -30,10 +30,8 @@ class Directory:
 
     def steps(self) -> list[Path]:
         """Newest first."""
-        matches = filter(
-            None, (re.fullmatch("step_([0-9]+)", path.name) for path in self.path.glob("step_*"))
-        )
-        return [self.path / match[0] for match in sorted(matches, key=lambda match: -int(match[1]))]
+        found = (path for path in self.path.glob("step_*") if re.fullmatch("step_[0-9]+", path.name))
+        return sorted(found, key=lambda path: -int(path.name.removeprefix("step_")))
 
     def checkpoints(self) -> list[Checkpoint]:
         """Those whose manifest is sound, newest first."""

@@ -61,19 +61,14 @@ def decoupled_advantages(groups: Sequence[Group], config: GrpoConfig) -> list[li
             message = f"grpo.adv_estimator.reward_weights has {len(weights)} weights for {', '.join(names)}."
             raise RunError(message)
         columns = [
-            _relative(
-                [None if own is None else scaled_reward(own.get(name, 0.0), config) for own in parts], config
-            )
+            _relative([None if x is None else scaled_reward(x.get(name, 0.0), config) for x in parts], config)
             for name in names
         ]
-        totals.append(
-            [
-                None
-                if own is None
-                else math.fsum(w * (x[at] or 0.0) for w, x in zip(weights, columns, strict=False))
-                for at, own in enumerate(parts)
-            ]
-        )
+        sums = [
+            math.fsum(weight * (column[at] or 0.0) for weight, column in zip(weights, columns, strict=False))
+            for at in range(len(parts))
+        ]
+        totals.append([None if own is None else total for own, total in zip(parts, sums, strict=True)])
     mean, spread = _mean_and_spread([x for row in totals for x in row if x is not None] or [0.0])
     return [
         _clamped([None if x is None else (x - mean) / (spread or 1) for x in row], config) for row in totals
@@ -89,14 +84,9 @@ def centred_rewards(group: Group, config: GrpoConfig) -> list[float | None]:
 
 
 def _relative(rewards: Sequence[float | None], config: GrpoConfig) -> list[float | None]:
-    estimator = config.adv_estimator
-    advantages = iter(
-        relative_rewards(
-            [reward for reward in rewards if reward is not None],
-            leave_one_out=estimator.use_leave_one_out_baseline,
-            normalize=estimator.normalize_rewards,
-        )
-    )
+    scored, estimator = [reward for reward in rewards if reward is not None], config.adv_estimator
+    leave_one_out, normalize = estimator.use_leave_one_out_baseline, estimator.normalize_rewards
+    advantages = iter(relative_rewards(scored, leave_one_out=leave_one_out, normalize=normalize))
     return [None if reward is None else next(advantages) for reward in rewards]
 
 

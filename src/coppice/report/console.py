@@ -105,11 +105,8 @@ class Console:
         # Replies end in bursts, so the first few say little of the pace.
         left = _left((monotonic() - self._phase_began) * (total - done) / done) if done > total / 10 else ""
         self._bars.update(self._phase_bar, completed=done, left=left)
-        if (
-            done < total
-            and not self._out.is_interactive
-            and monotonic() - self._last_line_at > _SILENCE_SECONDS
-        ):
+        silent = not self._out.is_interactive and monotonic() - self._last_line_at > _SILENCE_SECONDS
+        if silent and done < total:
             self._line(f"  {phase.description} {done:.0f}/{total:.0f}  {left}".rstrip())
 
     def step(self, step: int, metrics: Mapping[str, float]) -> None:
@@ -119,11 +116,8 @@ class Console:
         total = str(self._total_steps)
         # Without a KL term the KL is not measured, and is logged as 0.
         figures = _cells(_STEP_FIGURES, {k: x for k, x in metrics.items() if x or k != "train/kl_penalty"})
-        figures += (
-            []
-            if "train/advantages/sum" in metrics or "train/kl_penalty" in metrics
-            else _cells(_SUPERVISED_FIGURES, metrics)
-        )
+        if not ("train/advantages/sum" in metrics or "train/kl_penalty" in metrics):
+            figures += _cells(_SUPERVISED_FIGURES, metrics)
         if (error := metrics.get("train/token_mult_prob_error", 1)) > _AGREEMENT:
             figures.append(f"sampler error {error:.3f}")
         cells = [f"step {step:>{len(total)}}/{total}", *figures]

@@ -190,9 +190,8 @@ def _validation_falls(history: _History) -> str | None:
     if count < 2 or scores[best] - scores[now] <= _STANDARD_ERRORS * math.sqrt(2) * history.held_out_error:
         return None
     then, lately = since[:count], since[-count:]
-    if fmean(lately) - fmean(then) <= _STANDARD_ERRORS * math.sqrt(
-        (variance(then) + variance(lately)) / count
-    ):
+    error = math.sqrt((variance(then) + variance(lately)) / count)
+    if fmean(lately) - fmean(then) <= _STANDARD_ERRORS * error:
         return None
     return (
         f"Training reward is rising while validation falls: since step {best}, the one has gone from "

@@ -60,10 +60,9 @@ class Rescored:
         for split, dataset in dict.fromkeys(key[:2] for key in self._groups):
             groups = [pairs for key, pairs in self._groups.items() if key[:2] == (split, dataset)]
             before, after = ([[pair[side] for pair in pairs] for pairs in groups] for side in (0, 1))
-            signal = f", groups with signal {_signal(before):.0%} -> {_signal(after):.0%}" * (
-                split == "train"
-            )
-            yield f"  {dataset} ({split}): mean reward {_mean(before)} -> {_mean(after)}{signal}"
+            line = f"  {dataset} ({split}): mean reward {_mean(before)} -> {_mean(after)}"
+            signal = f", groups with signal {_signal(before):.0%} -> {_signal(after):.0%}"
+            yield line + signal if split == "train" else line
         for kind, count in kinds.items():
             own = [flip for flip in self.flips if flip.kind == kind]
             spread = own[:: math.ceil(count / _EXAMPLES)]

@@ -98,11 +98,8 @@ def _outcomes(groups: Sequence[Group]) -> _Figures:
 
 
 def _lengths(groups: Sequence[Group]) -> _Figures:
-    replies = _reply_lengths(groups)
-    prompts = [
-        (x.targets.positions or [len(x.targets.tokens)])[0] for group in groups for x in group.episodes
-    ]
-    episodes = [episode for group in groups for episode in group.episodes]
+    episodes, replies = [x for group in groups for x in group.episodes], _reply_lengths(groups)
+    prompts = [(x.targets.positions or [len(x.targets.tokens)])[0] for x in episodes]
     totals, turns = [len(x.targets.tokens) for x in episodes], [len(x.turns) for x in episodes]
     return {
         "mean_prompt_length": _mean(prompts),

@@ -28,19 +28,15 @@ def with_paths(messages: Sequence[Message], folder: Path) -> list[Message]:
 
 def with_pictures(messages: Sequence[Message], folder: Path) -> list[Message]:
     """The reverse, with the pictures as they were logged."""
-    loaded = []
-    for message in messages:
-        if names := logged_paths(message):
-            try:
-                message = message | {
-                    "images": [Picture(Path(x).stem, (folder / x).read_bytes()) for x in names]
-                }
-            except OSError as error:
-                raise InputError.at(
-                    "", f"cannot read {error.filename}: {error.strerror}. Restore it."
-                ) from error
-        loaded.append(message)
-    return loaded
+
+    def read(message: Message) -> Message:
+        pictures = [Picture(Path(x).stem, (folder / x).read_bytes()) for x in logged_paths(message)]
+        return message | {"images": pictures} if pictures else message
+
+    try:
+        return list(map(read, messages))
+    except OSError as error:
+        raise InputError.at("", f"cannot read {error.filename}: {error.strerror}. Restore it.") from error
 
 
 def has_shrunk(messages: Sequence[Message]) -> bool:

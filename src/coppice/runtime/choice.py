@@ -31,7 +31,7 @@ def uses_ray(config: Config, training: bool) -> bool:
     return True
 
 
-def has_gpu(cluster: Cluster | None) -> bool:
+def has_gpu(cluster: Cluster | None = None) -> bool:
     return bool(cluster.seats[0].options["num_gpus"]) if cluster else pick_device().type == "cuda"
 
 

@@ -10,6 +10,7 @@ from collections import Counter
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
+from itertools import zip_longest
 from pathlib import Path
 from typing import Any
 
@@ -151,7 +152,7 @@ def _reserve(placement: Placement, private: bool, exits: ExitStack) -> list[Seat
     asked = f"asks for nodes with {_listed(sizes)} devices, each of one {' and one '.join(units)}"
     rooms = sorted((min(each.get(unit, 0) for unit in units) for each in offered), reverse=True)
     if not private and any(
-        size > room for size, room in zip(sorted(sizes)[::-1], rooms + [0] * len(sizes), strict=False)
+        size > room for size, room in zip_longest(sorted(sizes)[::-1], rooms, fillvalue=0)
     ):
         there = ", and ".join(f"{_listed([int(x.get(unit, 0)) for x in offered])} {unit}s" for unit in units)
         raise InputError.at("cluster", f"{asked}, but Ray's nodes have {there}. Lower {_KEYS}, or add nodes.")
@@ -166,21 +167,14 @@ def _reserve(placement: Placement, private: bool, exits: ExitStack) -> list[Seat
         )
     hosts = ray.util.placement_group_table(group)["bundles_to_node_id"]
     sharers = Counter(hosts[index] for index, node in enumerate(placement.nodes) for _ in node)
-    return [
-        Seat(
-            role,
-            {
-                "num_cpus": 1,
-                "num_gpus": gpus,
-                "scheduling_strategy": PlacementGroupSchedulingStrategy(group, index),
-            },
-            nodes[hosts[index]]["NodeManagerAddress"],
-            max(int(nodes[hosts[index]]["Resources"]["CPU"]) // sharers[hosts[index]], 1),
-            sharers[hosts[index]],
-        )
-        for index, node in enumerate(placement.nodes)
-        for role in node
-    ]
+    seats = []
+    for index, roles in enumerate(placement.nodes):
+        node, workers = nodes[hosts[index]], sharers[hosts[index]]
+        strategy = PlacementGroupSchedulingStrategy(group, index)
+        options = {"num_cpus": 1, "num_gpus": gpus, "scheduling_strategy": strategy}
+        threads = max(int(node["Resources"]["CPU"]) // workers, 1)
+        seats += [Seat(role, options, node["NodeManagerAddress"], threads, workers) for role in roles]
+    return seats
 
 
 def _listed(counts: list[int]) -> str:

@@ -112,13 +112,10 @@ class Pool:
             if members != self._linked:
                 self._links += 1
                 name, size = f"weights-{self._links}", 1 + len(members)
-                joining = self._team.submit(
-                    "link", {x: (address, name, at, size) for at, x in enumerate(members, 1)}
-                )
-                if not all(
-                    learners.results(learners.submit("link", {0: (address, name, 0, size)}))
-                    + self._team.results(joining)
-                ):
+                places = {member: (address, name, at, size) for at, member in enumerate(members, 1)}
+                joining = self._team.submit("link", places)
+                hosted = learners.results(learners.submit("link", {0: (address, name, 0, size)}))
+                if not all(hosted + self._team.results(joining)):
                     return False
                 self._linked = members
             receiving = self._team.submit("receive", dict.fromkeys(members, ()))
@@ -157,11 +154,8 @@ class _Work:
             member = self._homes.setdefault(request.group, len(self._homes) * self._width % len(self._unsent))
             past: Any = request.past and request.past.number  # type: ignore[attr-defined]
             for index in range(request.first, request.first + request.samples):
-                self.open[self._replies] = (
-                    member,
-                    self._requests,
-                    replace(request, samples=1, first=index, past=past),
-                )
+                one = replace(request, samples=1, first=index, past=past)
+                self.open[self._replies] = member, self._requests, one
                 self._unsent[member].append(self._replies)
                 self._replies += 1
             self._requests += 1

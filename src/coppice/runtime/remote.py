@@ -50,16 +50,9 @@ class RemoteLearner(Learning):
     ) -> list[tuple[list[int], Any]]:
         team, replicas = self._team, self._replicas
         shares = share_out(paths_of(sequences), len(team.members) // replicas, self._together)
-        calls = team.submit(
-            method,
-            {
-                rank: (self._name, rank // replicas, [items[at] for at in shares[rank // replicas]], *rest)
-                for rank in team.members
-            },
-        )
-        results = team.results(
-            calls, lambda rank: done(0 if rank % replicas else len(shares[rank // replicas]))
-        )
+        arguments = [(self._name, at, [items[x] for x in share], *rest) for at, share in enumerate(shares)]
+        calls = team.submit(method, {rank: arguments[rank // replicas] for rank in team.members})
+        results = team.results(calls, lambda x: done(0 if x % replicas else len(shares[x // replicas])))
         return list(zip(shares, results[::replicas], strict=True))
 
 

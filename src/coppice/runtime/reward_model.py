@@ -24,18 +24,16 @@ class RewardModel:
     def __init__(self, spec: ModelSpec, device: torch.device, budget: int) -> None:
         self._spec, text = spec, spec.config.get_text_config()
         with torch.device("meta"):
-            decoder = hasattr(
-                transformers.AutoModelForSequenceClassification.from_config(deepcopy(spec.config)), "score"
-            )
+            empty = transformers.AutoModelForSequenceClassification.from_config(deepcopy(spec.config))
+        decoder = hasattr(empty, "score")
         rotary = hasattr(text, "rope_parameters") and decoder
         limits = (getattr(text, "max_position_embeddings", math.inf), spec.chat.tokenizer.model_max_length)
         self._longest = math.inf if rotary else min(limits)
         self._learner, self._encoder = None, None
         if decoder:
             budget = min(budget, spec.settings.logprob_token_budget or budget)
-            self._learner = Learner(
-                load_model(spec.settings, spec.config, device), Distribution(), budget, budget
-            )
+            model = load_model(spec.settings, spec.config, device)
+            self._learner = Learner(model, Distribution(), budget, budget)
         else:
             self._encoder = load_module(spec.settings.model_name, spec.config, scores=True).to(device).eval()
 

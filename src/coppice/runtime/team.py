@@ -102,9 +102,8 @@ class Team:
             ready, _ = ray.wait(list(waiting), timeout=seconds)
             try:
                 if not ready:
-                    raise RunError(
-                        f"{self._name(min(waiting.values()))} has not answered for {seconds} seconds."
-                    )
+                    silent = self._name(min(waiting.values()))
+                    raise RunError(f"{silent} has not answered for {seconds} seconds.")
                 member = waiting.pop(ready[0])
                 found[member] = self.result(member, ready[0])
             except (InputError, RunError) as error:
@@ -168,9 +167,8 @@ class Team:
 
     def _cause(self, first: Exception, waiting: dict[Any, int]) -> Exception:
         errors = [first]
-        for call in (
-            ray.wait(list(waiting), num_returns=len(waiting), timeout=ECHO_SECONDS)[0] if waiting else ()
-        ):
+        ended = ray.wait(list(waiting), num_returns=len(waiting), timeout=ECHO_SECONDS)[0] if waiting else ()
+        for call in ended:
             try:
                 self.result(waiting[call], call)
             except (InputError, RunError) as error:

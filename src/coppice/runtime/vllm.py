@@ -48,10 +48,8 @@ def with_engine(config: Config, models: Models, training: bool, gpus: bool, cons
         return config
     if reason := _obstacle(config, models["policy"], gpus):
         console.note(f"Coppice's own engine samples, in place of vllm: {reason}.")
-        own = config.policy.model_copy(
-            update={"generation": generation.model_copy(update={"backend": "coppice"})}
-        )
-        return config.model_copy(update={"policy": own})
+        own = generation.model_copy(update={"backend": "coppice"})
+        return config.model_copy(update={"policy": config.policy.model_copy(update={"generation": own})})
     check_sampler_size(config, place(config, training))
     console.note(f"vLLM {metadata.version('vllm')} samples.")
     return config
@@ -118,10 +116,7 @@ def _start(config: Config, spec: ModelSpec, taken: float, sleeps: bool, ip: str)
         os.environ.update(RANK=str(distributed.get_rank()), LOCAL_RANK="0")
     elif config.cluster.num_nodes * config.cluster.gpus_per_node > 1:
         os.environ["VLLM_DISABLE_COMPILE_CACHE"] = "1"  # each is rank 0, and would write the same files
-    states = (
-        random.getstate(),
-        np.random.get_state(),
-    )  # vLLM seeds these, and a user's code may draw from them
+    states = random.getstate(), np.random.get_state()  # vLLM seeds these, and a user's code may draw on them
     torch.cuda.empty_cache()
     try:
         from vllm import EngineArgs, LLMEngine

@@ -26,9 +26,8 @@ def split_forward(
     """`TreeModel.forward`. Every rank gets all the states, and goes on to read other rows of them."""
     traded = partial(_attend, attention, mesh, len(tokens))
     states = forward(own_rows(tokens, mesh), own_rows(positions, mesh), traded, features)
-    return DTensor.from_local(states, mesh, [Shard(0)]).full_tensor(grad_placements=[Partial()])[
-        : len(tokens)
-    ]
+    whole = DTensor.from_local(states, mesh, [Shard(0)]).full_tensor(grad_placements=[Partial()])
+    return whole[: len(tokens)]
 
 
 def own_rows(rows: Tensor, mesh: DeviceMesh) -> Tensor:

@@ -55,19 +55,16 @@ class Layout:
         )
         self.context = None
         if context > 1:
-            names = ("data", "context", "tensor")
-            self.context = mesh((ranks // (tensor * context), context, tensor), mesh_dim_names=names)[
-                "context"
-            ]
+            sizes = ranks // (tensor * context), context, tensor
+            self.context = mesh(sizes, mesh_dim_names=("data", "context", "tensor"))["context"]
         self._offload = CPUOffloadPolicy(pin_memory=device.type == "cuda") if offload else OffloadPolicy()
         self._tensor = tensor
 
     def shard_layer(self, module: Any, layer: nn.Module) -> None:
         if self._grid:
+            plan = module.config.get_text_config().base_model_tp_plan
             for name, block in layer.named_children():
-                self._split(
-                    block, _styles(module.config.get_text_config().base_model_tp_plan, name), self._grid
-                )
+                self._split(block, _styles(plan, name), self._grid)
         self._shard(layer, self._all, self._tensor)
 
     def shard_root(self, model: LanguageModel, context_key: str) -> None:
@@ -129,10 +126,7 @@ def _split_linear(layer: Any, style: str, mesh: DeviceMesh) -> None:
     layer.register_forward_hook(lambda _, __, output: output.clone())  # FSDP2 loses track of a view
     if adapter := getattr(layer, "adapter", None):
         placements = (Replicate(), Shard(0)) if style.startswith("colwise") else (Shard(1), Replicate())
-        for factors, placement in zip(
-            (adapter.holder.lora_A, adapter.holder.lora_B), placements, strict=True
-        ):
-            whole = factors["default"].weight.detach()
-            factors["default"].weight = nn.Parameter(
-                distribute_tensor(whole, mesh, [placement], src_data_rank=None)
-            )
+        factors = adapter.holder.lora_A["default"], adapter.holder.lora_B["default"]
+        for factor, placement in zip(factors, placements, strict=True):
+            split = distribute_tensor(factor.weight.detach(), mesh, [placement], src_data_rank=None)
+            factor.weight = nn.Parameter(split)

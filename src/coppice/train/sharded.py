@@ -42,9 +42,8 @@ class ShardedLearner(Learner):
     def _at_head(self, states: Tensor, reading: Reading, given: Tensor) -> Tensor:
         if (mesh := self.model.context) is None:
             return super()._at_head(states, reading, given)
-        return all_rows(
-            super()._at_head(own_rows(states, mesh), reading, own_rows(given, mesh)), mesh, len(states)
-        )
+        own = super()._at_head(own_rows(states, mesh), reading, own_rows(given, mesh))
+        return all_rows(own, mesh, len(states))
 
 
 class ShardedOptimizer(Optimizer):
