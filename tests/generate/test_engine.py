@@ -122,15 +122,15 @@ def test_seeds_make_samples_differ_and_repeat(tiny_model):
 def test_the_memory_budget_holds_and_changes_no_sample(tiny_model, tokens, monkeypatch):
     model, held = load(tiny_model), []
     requests = [Request(text, 4, 64, [number]) for number, text in enumerate(prompts([4, 20, 30, 1, 12]))]
-    roomy, step = generate(model, requests), decoders.TreeDecoder.step
+    roomy, step = generate(model, requests), decoders.TreeDecoder.burst
 
-    def measured(self, column):
-        logits = step(self, column)
+    def measured(self, *arguments):
+        drawn = step(self, *arguments)
         stores = [store for cohort in self.limits for store in (cohort.prompts, cohort.replies)]
         held.append(sum(side.nbytes for store in stores for pair in store.layers.values() for side in pair))
-        return logits
+        return drawn
 
-    monkeypatch.setattr(decoders.TreeDecoder, "step", measured)
+    monkeypatch.setattr(decoders.TreeDecoder, "burst", measured)
     tight = generate(model, requests, memory=tokens * model.cache_bytes_per_token)
     assert {key: each.tokens for key, each in tight.items()} == {
         key: each.tokens for key, each in roomy.items()

@@ -30,8 +30,8 @@ _FREE = {
     **dict.fromkeys(SUPERVISED, f"{_LOOP} val_batches val_global_batch_size"),
     **dict.fromkeys(
         ("policy", "value"),
-        """dynamic_batching generation.colocated generation.kv_cache_gb logprob_batch_size sequence_packing
-        train_micro_batch_size""",
+        """dynamic_batching generation.colocated generation.kv_cache_gb generation.replay_gb
+        logprob_batch_size sequence_packing train_micro_batch_size""",
     ),
     **dict.fromkeys(
         ("policy.dtensor_cfg", "value.dtensor_cfg"),

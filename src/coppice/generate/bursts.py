@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 
 from coppice.generate.decoders import MOST_ROWS, Fork
+from coppice.generate.drawing import Drawn, Randoms
 from coppice.generate.past import Held, Past
 from coppice.generate.slots import Place, Slots
 from coppice.models import fast
@@ -202,10 +203,7 @@ class BurstDecoder:
         self._rows = [self._rows[row] for row in order]
         return order
 
-    def burst(
-        self, tokens: Sequence[int], left: Sequence[int], randoms: Sequence[np.random.Generator]
-    ) -> list[tuple[list[int], list[float]]]:
-        """From each row's last token, its next ones with their logprobs: up to a stop token, or `left`."""
+    def burst(self, tokens: list[int], left: Sequence[int], randoms: Randoms) -> Drawn:
         steps = min(BURST, max(left))
         uniforms = np.stack([random.random(steps) for random in randoms])
         return self.slots.burst([row.place for row in self._rows], tokens, left, uniforms)

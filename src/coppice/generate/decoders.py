@@ -11,7 +11,9 @@ import torch
 from torch import Tensor, nn
 
 from coppice.generate.cohort import Cohort
+from coppice.generate.drawing import Drawn, Randoms, next_tokens
 from coppice.generate.past import Held, Past
+from coppice.models.distribution import Distribution
 from coppice.models.language_model import StockModel, TreeModel
 from coppice.models.tree import Path
 from coppice.models.vision import View
@@ -51,15 +53,15 @@ class Decoder(Protocol):
     def retire(self, alive: Sequence[bool]) -> list[int]:
         """Drop finished rows. Returns the rows that remain, in their new order."""
 
-    def step(self, tokens: list[int]) -> Tensor:
-        """Append one token to each row, and return the next logits. [rows, vocabulary]"""
+    def burst(self, tokens: list[int], left: Sequence[int], randoms: Randoms) -> Drawn:
+        """From each row's last token, one or more next ones: none after a stop token, and at most `left`."""
 
 
 class TreeDecoder:
     """Reserves room for every row to reach its limit, so that no reply ever has to be thrown away."""
 
-    def __init__(self, model: TreeModel, memory_bytes: int) -> None:
-        self.model = model
+    def __init__(self, model: TreeModel, distribution: Distribution, memory_bytes: int) -> None:
+        self.model, self.distribution = model, distribution
         self.capacity = memory_bytes // model.cache_bytes_per_token
         self.row_capacity = MOST_ROWS[model.device.type]
         self.limits: dict[Cohort, int] = {}
@@ -131,7 +133,7 @@ class TreeDecoder:
         self.limits = {cohort: limit for cohort, limit in self.limits.items() if len(cohort)}
         return order
 
-    def step(self, tokens: list[int]) -> Tensor:
+    def burst(self, tokens: list[int], left: Sequence[int], randoms: Randoms) -> Drawn:
         spans = self._spans()
 
         def attention(
@@ -152,7 +154,7 @@ class TreeDecoder:
         states = self.model.forward(self.model.tensor(tokens), self.model.tensor(positions), attention)
         for cohort in self.limits:
             cohort.advance()
-        return self.model.head(states)
+        return next_tokens(self.distribution, self.model.head(states), randoms)
 
     def _spans(self) -> list[tuple[Cohort, slice]]:
         bounds = pairwise(accumulate(map(len, self.limits), initial=0))
@@ -162,8 +164,8 @@ class TreeDecoder:
 class StockDecoder:
     """One prompt at a time, so nothing is padded. Finished rows run on: not every cache can drop one."""
 
-    def __init__(self, model: StockModel) -> None:
-        self.model = model
+    def __init__(self, model: StockModel, distribution: Distribution) -> None:
+        self.model, self.distribution = model, distribution
         self.live: list[int] = []
         self.cache: Any = None
         self.cache_name = next(
@@ -194,9 +196,10 @@ class StockDecoder:
         self.live = [self.live[row] for row in order]
         return order
 
-    def step(self, tokens: list[int]) -> Tensor:
+    def burst(self, tokens: list[int], left: Sequence[int], randoms: Randoms) -> Drawn:
         given = dict(zip(self.live, tokens, strict=True))
-        return self._forward([[given.get(row, 0)] for row in range(self.rows)])[self.live]
+        logits = self._forward([[given.get(row, 0)] for row in range(self.rows)])
+        return next_tokens(self.distribution, logits[self.live], randoms)
 
     def _forward(self, rows: Sequence[Sequence[int]], view: View | None = None) -> Tensor:
         arguments = {self.cache_name: self.cache}

@@ -1,5 +1,8 @@
 """From logits and a uniform random number for each row to a token, by inverse transform sampling."""
 
+from collections.abc import Sequence
+
+import numpy as np
 import torch
 from torch import Tensor
 from torch.nn import functional
@@ -8,6 +11,15 @@ from coppice.models import fast
 from coppice.models.distribution import Distribution
 
 BLOCK = 256
+
+Randoms = Sequence[np.random.Generator]
+Drawn = list[tuple[list[int], list[float]]]  # for each row, its next tokens and their logprobs
+
+
+def next_tokens(distribution: Distribution, logits: Tensor, randoms: Randoms) -> Drawn:
+    uniforms = logits.new_tensor([[random.random()] for random in randoms], dtype=torch.float32)
+    tokens, logprobs = (each[:, None].tolist() for each in sample(distribution, logits, uniforms))
+    return list(zip(tokens, logprobs, strict=True))
 
 
 def sample(distribution: Distribution, logits: Tensor, uniforms: Tensor) -> tuple[Tensor, Tensor]:

@@ -11,12 +11,11 @@ from typing import Any, Protocol
 
 import numpy as np
 import torch
-from torch import Tensor
 
 from coppice.errors import RunError
 from coppice.generate.bursts import BurstDecoder, open_slots
-from coppice.generate.decoders import Fork, StockDecoder, TreeDecoder
-from coppice.generate.drawing import sample
+from coppice.generate.decoders import Decoder, Fork, StockDecoder, TreeDecoder
+from coppice.generate.drawing import Drawn, next_tokens
 from coppice.generate.past import Past
 from coppice.generate.slots import Slots
 from coppice.models import fast
@@ -146,21 +145,15 @@ class Generator:
             return open_slots(self.model, self.distribution, self.stopping.token_ids)
         return None
 
-    def decoder(self) -> TreeDecoder | StockDecoder | BurstDecoder:
+    def decoder(self) -> Decoder:
         if self._slots:
             return BurstDecoder(self._slots, self.memory_bytes)
         match self.model:
             case TreeModel():
-                return TreeDecoder(self.model, self.memory_bytes)
+                return TreeDecoder(self.model, self.distribution, self.memory_bytes)
             case StockModel():
-                return StockDecoder(self.model)
+                return StockDecoder(self.model, self.distribution)
         raise TypeError(f"no decoder for {type(self.model).__name__}")
-
-    def extend(self, rows: list[Row], logits: Tensor) -> None:
-        uniforms = [[row.random.random()] for row in rows]
-        tokens, logprobs = sample(self.distribution, logits, logits.new_tensor(uniforms, dtype=torch.float32))
-        for row, token, logprob in zip(rows, tokens.tolist(), logprobs.tolist(), strict=True):
-            row.extend([token], [logprob])
 
 
 class Sampling:
@@ -200,19 +193,14 @@ class Sampling:
     @torch.inference_mode()
     def step(self) -> list[Finished]:
         decoder, rows, forks, waiting = self._decoder, self._rows, self._forks, self._waiting
-        last, logits, ahead = [row.tokens[-1] for row in rows], [], 0
-        if rows and isinstance(decoder, BurstDecoder):
-            left, ahead = [row.limit - len(row.tokens) for row in rows], len(rows)
-            for row, drawn in zip(rows, decoder.burst(last, left, [row.random for row in rows]), strict=True):
-                row.extend(*drawn)
-        elif rows and not isinstance(decoder, BurstDecoder):
-            logits.append(decoder.step(last))
+        if rows:
+            last, left = [row.tokens[-1] for row in rows], [row.limit - len(row.tokens) for row in rows]
+            _extend(rows, decoder.burst(last, left, [row.random for row in rows]))
         while forks and (count := decoder.admissible(forks)):
-            logits.append(decoder.admit(forks[:count]))
-            rows += [row for siblings in waiting[:count] for row in siblings]
+            joining, logits = [row for siblings in waiting[:count] for row in siblings], decoder.admit(forks[:count])
+            _extend(joining, next_tokens(self._generator.distribution, logits, [row.random for row in joining]))
+            rows += joining
             del forks[:count], waiting[:count]
-        if logits:
-            self._generator.extend(rows[ahead:], torch.cat(logits) if len(logits) > 1 else logits[0])
         finished = []
         for place, row in enumerate(rows):
             if row.reason:
@@ -235,6 +223,11 @@ class Sampling:
 
     def close(self) -> None:
         self._frozen.close()
+
+
+def _extend(rows: list[Row], drawn: Drawn) -> None:
+    for row, (tokens, logprobs) in zip(rows, drawn, strict=True):
+        row.extend(tokens, logprobs)
 
 
 def _resumable(request: Request) -> Request:

@@ -11,8 +11,8 @@ from torch.utils.checkpoint import checkpoint
 from coppice.models import fast
 
 # The head makes this many logits at a time, and keeps this many chunks for the backward pass.
-CHUNK_LOGITS = 2**23
-CHUNKS_KEPT = 8
+CHUNK_LOGITS = 2**24
+CHUNKS_KEPT = 4
 # On a GPU each chunk also pays for a copy of the head's weights, so they are few and large.
 GPU_BYTES_PER_LOGIT, GPU_CHUNKS_KEPT = 256, 2
 # A nucleus is nearly always among this many tokens, and finding them is far cheaper than a sort.
@@ -38,7 +38,10 @@ class Distribution:
         return logits.float() if self.temperature in (0, 1) else logits.float() / self.temperature
 
     def of_targets(self, logits: Tensor, targets: Tensor) -> Tensor:
-        """Each target's filtered and unfiltered logprob. [tokens, vocabulary], [tokens] -> [tokens, 2]"""
+        """Each target's filtered and unfiltered logprob. [tokens, vocabulary], [tokens] -> [tokens, 2]
+
+        It may overwrite the logits.
+        """
         if not self.top_k and self.top_p >= 1:
             if fast.on_gpu(logits.device):
                 return _compiled_picked(logits, targets, self).expand(-1, 2)
@@ -85,11 +88,12 @@ _compiled_picked = fast.Compiled(picked, trains=True)
 
 
 class _Picked(torch.autograd.Function):
-    """`log_softmax` and `gather`, whose backward pass turns the kept logprobs into the gradient in place."""
+    """`log_softmax` and `gather` in one piece of memory: logits, then logprobs, then their gradient."""
 
     @staticmethod
     def forward(ctx: Any, logits: Tensor, targets: Tensor) -> Tensor:
-        logprobs = logits.log_softmax(-1)
+        # A stock model's logits come as views of one tensor, which autograd wants unchanged.
+        logprobs = logits.log_softmax(-1) if logits._is_view() else torch.log_softmax(logits, -1, out=logits)
         ctx.save_for_backward(logprobs, targets)
         return logprobs.gather(-1, targets)
 

@@ -36,9 +36,14 @@ def attend_backward(
 ) -> tuple[Tensor, Tensor, Tensor]:
     """This block's share of the gradients, given the output and log-sum-exp of all the blocks together."""
     if has_fused_kernel(query, value):
-        return torch.ops.aten._scaled_dot_product_flash_attention_for_cpu_backward(
+        # Threads share out the key heads, which are too few. So each query head gets a view of its own.
+        shape = (key.shape[1], query.shape[1] // key.shape[1])
+        gradient, query, output, log_sum = (x[0].unflatten(0, shape) for x in (gradient, query, output, log_sum))
+        key, value = (x[0, :, None].expand(*shape, -1, -1) for x in (key, value))
+        for_query, for_key, for_value = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu_backward(
             gradient, query, key, value, output, log_sum, 0.0, causal, attn_mask=mask, scale=scale
         )
+        return for_query.flatten(0, 1)[None], for_key.sum(1)[None], for_value.sum(1)[None]
     weights = (_scores(query, key, scale, mask, causal) - log_sum[..., None]).exp_()
     pulls = gradient @ _per_head(value, query).mT - (gradient.float() * output).sum(-1, keepdim=True)
     pulls = (pulls * weights * scale).to(query.dtype)

@@ -13,6 +13,7 @@ import numpy as np
 import torch
 from torch import Tensor
 from torch.utils.checkpoint import checkpoint
+from transformers.activations import NewGELUActivation
 from transformers.modeling_layers import GradientCheckpointingLayer
 
 from coppice.errors import InputError
@@ -218,6 +219,9 @@ class TreeModel(LanguageModel):
         self.backbone = decoder_of(module)
         if fast.on_gpu(self.device):
             fast.compile_norms(self.backbone)
+        for part in self.backbone.modules():
+            if isinstance(part, NewGELUActivation):  # GPT-2's, written as eight passes over the states
+                part.forward = partial(torch.nn.functional.gelu, approximate="tanh")  # type: ignore[method-assign]
         self.output_layer = module.score if self.scores else module.get_output_embeddings()
         sample = [Path([0, 0], [1])]
         with torch.no_grad():

@@ -2,6 +2,7 @@
 
 import copy
 import json
+import os
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
@@ -195,6 +196,8 @@ def load_module(name: str, config: Any, scores: bool, mapped: bool = False) -> A
 
 
 def _from_pretrained(name: str, config: Any, scores: bool, dtype: torch.dtype) -> Any:
+    # Weights that its threads convert lie in heaps of their own, whose memory nothing else can reuse.
+    os.environ.setdefault("HF_DEACTIVATE_ASYNC_LOAD", "1")
     try:
         with torch.random.fork_rng(devices=[]):
             module, report = _auto(config, scores).from_pretrained(

@@ -1,7 +1,7 @@
 """A model's linear layers, on the fastest matrix products at hand.
 
-On x86 that is oneDNN. torch's default, MKL, leaves AVX-512 unused on AMD processors, and copies the weights
-into its own layout at every call, which costs more than the arithmetic at the batch sizes of decoding.
+On x86 that is mostly oneDNN. torch's default, MKL, leaves AVX-512 unused on AMD processors, and copies the
+weights into its own layout at every call, which costs more than the arithmetic at the batch sizes of decoding.
 """
 
 from collections.abc import Callable, Iterator
@@ -14,9 +14,13 @@ import torch
 from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
+from coppice.models.replay import Recording, Table
+
 LINEAR_LAYERS = (nn.Linear, Conv1D)
 # The batch size that oneDNN picks a weight layout for. Any size can then use that layout.
 TYPICAL_BATCH = 64
+# With AVX2, MKL is a tenth faster from about this many rows on.
+MANY_ROWS = 96
 
 
 def uses_onednn(device: torch.device, dtype: torch.dtype) -> bool:
@@ -30,9 +34,20 @@ def _onednn_linear(inputs: Tensor, weight: Tensor, bias: Tensor | None = None) -
     return torch.ops.mkldnn._linear_pointwise.default(inputs, weight, bias, "none", [], "")
 
 
+def _product(rows: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    """`linear`. With AVX2, oneDNN takes half as long again as MKL on a weight that is stored transposed."""
+    narrow = torch.backends.cpu.get_cpu_capability() == "AVX2"
+    plain = narrow and (len(rows) >= MANY_ROWS or not weight.is_contiguous())
+    return (nn.functional.linear if plain else _onednn_linear)(rows, weight, bias)
+
+
 def _oriented(layer: Any, weight: Tensor) -> Tensor:
     """The layer's weight or its gradient as [outputs, inputs], however the layer stores it."""
     return weight.T if isinstance(layer, Conv1D) else weight
+
+
+def _shape(layer: Any) -> torch.Size:
+    return _oriented(layer, layer.weight).shape
 
 
 @dataclass(frozen=True)
@@ -74,24 +89,30 @@ def plain_forward(layer: Any, inputs: Tensor) -> Tensor:
     return outputs.add(change, alpha=adapter.scale)
 
 
+def _outputs(inputs: Tensor, table: Table | None, compute: Callable[[Tensor | slice], Tensor]) -> Tensor:
+    rows = table.outputs(inputs.flatten(0, -2), compute) if table else compute(slice(None))
+    return rows.resize_(*inputs.shape[:-1], rows.shape[-1])  # a model may not change a view in place
+
+
 class _Adapted(torch.autograd.Function):
     """A frozen layer and its adapter, whose products add into the layer's own results."""
 
     @staticmethod
-    def forward(ctx: Any, inputs: Tensor, down: Tensor, up: Tensor, scale: float, layer: Any) -> Tensor:
-        outputs = _onednn_linear(inputs, _oriented(layer, layer.weight), layer.bias)
-        narrow = inputs.flatten(0, -2) @ down.T
-        outputs.flatten(0, -2).addmm_(narrow, up.T, alpha=scale)
+    def forward(ctx: Any, inputs: Tensor, down: Tensor, up: Tensor, layer: Any, table: Table | None) -> Tensor:
+        rows, weight, scale = inputs.flatten(0, -2), _oriented(layer, layer.weight), layer.adapter.scale
+        narrow = rows @ down.T
         ctx.save_for_backward(inputs, narrow, down, up)
         ctx.scale, ctx.layer = scale, layer
-        return outputs
+        return _outputs(
+            inputs, table, lambda at: _product(rows[at], weight, layer.bias).addmm_(narrow[at], up.T, alpha=scale)
+        )
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
         (inputs, narrow, down, up), rows = ctx.saved_tensors, gradient.flatten(0, -2)
         for_narrow, for_inputs = _onednn_linear(rows, (ctx.scale * up).T.contiguous()), None
         if ctx.needs_input_grad[0]:
-            for_inputs = _times(rows, _oriented(ctx.layer, ctx.layer.weight)).addmm_(for_narrow, down)
+            for_inputs = _product(rows, _oriented(ctx.layer, ctx.layer.weight).T).addmm_(for_narrow, down)
             for_inputs = for_inputs.view(inputs.shape)
         for_up = _onednn_linear((ctx.scale * narrow).T.contiguous(), rows.T).T
         return for_inputs, for_narrow.T @ inputs.flatten(0, -2), for_up, None, None
@@ -99,41 +120,39 @@ class _Adapted(torch.autograd.Function):
 
 class _Linear(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, inputs: Tensor, weight: Tensor, bias: Tensor | None, layer: Any) -> Tensor:
+    def forward(ctx: Any, inputs: Tensor, weight: Tensor, bias: Tensor | None, layer: Any, table: Table | None) -> Tensor:
         ctx.save_for_backward(inputs if weight.requires_grad else None)
         ctx.layer = layer
-        return _onednn_linear(inputs, _oriented(layer, weight), bias)
+        rows, weight = inputs.flatten(0, -2), _oriented(layer, weight).float()
+        return _outputs(inputs, table, lambda at: _product(rows[at], weight, bias))
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
         (inputs,), layer, rows = ctx.saved_tensors, ctx.layer, gradient.flatten(0, -2)
-        for_inputs, for_weight, for_bias, _ = ctx.needs_input_grad
+        for_inputs, for_weight, for_bias = ctx.needs_input_grad[:3]
         if for_weight:
             # Straight into `.grad`: autograd would write a whole new gradient for each pass, then add it.
             if fresh := layer.weight.grad is None:  # a gathered weight has none
                 layer.weight.grad = torch.empty_like(layer.weight)
             _oriented(layer, layer.weight.grad).addmm_(rows.T, inputs.flatten(0, -2), beta=1 - fresh)
         return (
-            _times(gradient, _oriented(layer, layer.weight)) if for_inputs else None,
+            _product(rows, _oriented(layer, layer.weight).T).unflatten(0, gradient.shape[:-1]) if for_inputs else None,
             None,
             rows.sum(0) if for_bias else None,
+            None,
             None,
         )
 
 
-def _times(left: Tensor, right: Tensor) -> Tensor:
-    """In this layout oneDNN gains from AVX-512 alone: with AVX2 it takes half as long again as MKL."""
-    wide = torch.backends.cpu.get_cpu_capability() == "AVX512"
-    return _onednn_linear(left, right.T) if wide else left @ right
-
-
-def _training_forward(layer: Any, inputs: Tensor) -> Tensor:
+def _training_forward(layer: Any, tables: dict[nn.Module, Table], inputs: Tensor) -> Tensor:
     adapter = _adapter(layer)
     if torch.is_autocast_enabled("cpu") or (adapter and adapter.dropout and torch.is_grad_enabled()):
         return plain_forward(layer, inputs)
     if adapter:
-        return _Adapted.apply(inputs, adapter.down, adapter.up, adapter.scale, layer)
-    return _Linear.apply(inputs, layer.weight, layer.bias, layer)
+        return _Adapted.apply(inputs, adapter.down, adapter.up, layer, tables.get(layer))
+    # A table is for the weight with its adapter.
+    table = None if hasattr(layer, "adapter") else tables.get(layer)
+    return _Linear.apply(inputs, layer.weight, layer.bias, layer, table)
 
 
 def _merged(layer: Any) -> Tensor:
@@ -144,7 +163,8 @@ def _merged(layer: Any) -> Tensor:
 class _Fused:
     """Layers that read one input, such as Q, K and V, as one product with a frozen copy of the weights."""
 
-    def __init__(self, layers: list[Any], dtype: torch.dtype) -> None:
+    def __init__(self, layers: Any, dtype: torch.dtype, recording: Recording | None) -> None:
+        self.recording = recording
         weights = [_merged(layer).detach().to(dtype) for layer in layers]
         self.sizes = [len(weight) for weight in weights]
         self.dtype = dtype
@@ -163,9 +183,11 @@ class _Fused:
             self.bias.copy_(newer.bias)
 
     def whole(self, inputs: Tensor) -> Tensor:
-        return self.product(
-            inputs if inputs.dtype == self.dtype else inputs.to(self.dtype), self.weight, self.bias
-        )
+        rounded = inputs if inputs.dtype == self.dtype else inputs.to(self.dtype)
+        outputs = self.product(rounded, self.weight, self.bias)
+        if self.recording:
+            self.recording.keep(outputs)
+        return outputs
 
     def part(self, index: int, inputs: Tensor) -> Tensor:
         if inputs is not self.inputs:
@@ -176,6 +198,7 @@ class _Fused:
         return output
 
 
+Layers = tuple[nn.Module, ...]  # that read one input
 Copies = dict[nn.Module, _Fused]
 
 
@@ -195,13 +218,35 @@ class Products:
         run()
         for hook in hooks:
             hook.remove()
-        self.siblings = list(by_input.values())
-        if uses_onednn(next(model.parameters()).device, torch.float32):
+        self.siblings: list[Layers] = [*map(tuple, by_input.values())]
+        self._recordings: dict[Layers, Recording] = {}
+        self.tables: dict[nn.Module, Table] = {}  # clear it before the weights change
+        self.own = uses_onednn(next(model.parameters()).device, torch.float32)  # else torch's own run
+        if self.own:
             for layer in layers:
-                layer.forward = partial(_training_forward, layer)
+                layer.forward = partial(_training_forward, layer, self.tables)
             for table in model.modules():
                 if isinstance(table, nn.Embedding):
                     table.sparse = True  # it then adds just the rows it used to its gradient
+
+    def replay(self, tokens: int, budget: int) -> None:
+        """From now on the passes after `frozen` reuse its outputs for so many tokens, within `budget` bytes.
+
+        The layers with the widest input come first: their outputs cost the most. The head is never reused.
+        """
+        sizes = {x: (_shape(x[0])[1], sum(_shape(layer)[0] for layer in x)) for x in self.siblings[:-1]}
+        widest = max(inputs for inputs, _ in sizes.values())
+        tokens = min(tokens, budget // sum(4 * width for inputs, width in sizes.values() if inputs == widest))
+        for layers, (_, width) in sorted(sizes.items(), key=lambda item: -item[1][0]):
+            if 0 < 4 * tokens * width <= budget:
+                self._recordings[layers] = Recording(tokens, width)
+                budget -= 4 * tokens * width
+
+    def shrink(self) -> None:
+        """Store in bfloat16 the weights that lose nothing by it. The model can then only be read."""
+        for layer in (layer for layers in self.siblings[:-1] for layer in layers):
+            if torch.equal(narrow := layer.weight.detach().bfloat16(), layer.weight):
+                layer.weight.data = narrow
 
     @contextmanager
     def frozen(self, dtype: torch.dtype, kept: Copies | None = None) -> Iterator[None]:
@@ -210,9 +255,10 @@ class Products:
         None outlives the block, except in `kept`. Those are overwritten next time, so their addresses hold.
         """
         before = {layer: layer.forward for layers in self.siblings for layer in layers}
+        self.tables.clear()
         try:
             for layers in self.siblings:
-                fused = newest = _Fused(layers, dtype)
+                fused = newest = _Fused(layers, dtype, self._recordings.get(layers))
                 if kept is not None and (fused := kept.setdefault(layers[0], newest)) is not newest:
                     fused.take(newest)
                 for index, layer in enumerate(layers):
@@ -221,3 +267,12 @@ class Products:
         finally:
             for layer, forward in before.items():
                 layer.forward = forward
+            self._tabulate()
+
+    @torch.no_grad()
+    def _tabulate(self) -> None:
+        for layers, recording in self._recordings.items():
+            if len(outputs := recording.take()):
+                parts = outputs.split([_shape(layer)[0] for layer in layers], 1)
+                for layer, part in zip(layers, parts, strict=True):
+                    self.tables[layer] = Table(part, _merged(layer), layer.bias)

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from torch import distributed
 
 from coppice.checkpoints.format import OPTIMIZER, STATE, Checkpoint
 from coppice.config import Config, GenerationConfig
@@ -16,9 +17,10 @@ from coppice.data import Chat
 from coppice.generate import Generator, Stopping
 from coppice.generate.vllm import VllmGenerator
 from coppice.models.distribution import Distribution
-from coppice.models.language_model import LanguageModel, StockModel, saved_as_scorer
+from coppice.models.language_model import LanguageModel, StockModel, TreeModel, saved_as_scorer
 from coppice.models.loading import load_model, pick_device
 from coppice.models.saving import probe, save_model
+from coppice.runtime.allocator import use_huge_pages
 from coppice.runtime.memory import MemoryPlan, plan_memory, rehearse
 from coppice.runtime.reward_model import RewardModel
 from coppice.runtime.specs import Models
@@ -44,6 +46,8 @@ class LocalSampler:
         self.config, self._models, self.device = config, models, pick_device()
         self.memory = memory or plan_memory(config, models, self.device, training)
         self.memory.require_room(self.device)
+        if self.device.type == "cpu":
+            use_huge_pages(min(2 * self.memory.state_bytes, self.memory.device_bytes))
         self.model = self._load("policy", training, resumed)
         self.distribution = distribution_of(config)
         self.notes = _notes(config, self.model)
@@ -88,6 +92,9 @@ class LocalRuntime(LocalSampler):
         super().__init__(config, models, True, saved, scoring, memory)
         self.state_bytes, self._horizon = self.memory.state_bytes, horizon
         self.policy = self._learner(self.model, self.distribution)
+        if isinstance(self.model, TreeModel) and self.memory.replay_bytes:
+            replies = config.rollout.num_prompts_per_step * config.rollout.num_generations_per_prompt
+            self.model.products.replay(replies * config.policy.generation.max_new_tokens, self.memory.replay_bytes)
         warm_up = config.ppo.policy_training_start_step if config.ppo else 0
         self.optimizer = self._optimizer("policy", self.model, max(step - warm_up, 0), saved)
         self.critic: tuple[Learner, Optimizer] | None = None
@@ -98,8 +105,8 @@ class LocalRuntime(LocalSampler):
                     parameter.detach().zero_()
             learner = self._learner(critic, self.distribution)
             self.critic = learner, self._optimizer("value", critic, step, saved and saved / _CRITIC)
-        self.teacher = self._learner(self._load("teacher"), self.distribution) if config.teacher else None
-        self._reference = self._load("policy") if config.uses_reference and not self.model.adapters else None
+        self.teacher = self._learner(self._load_to_read("teacher"), self.distribution) if config.teacher else None
+        self._reference = self._load_to_read("policy") if config.uses_reference and not self.model.adapters else None
         trained = [self.policy, *(self.critic or ())[:1]]
         rehearse(trained, self.memory, config.policy.generation.max_model_len)
         if self._reference and self._reference.sight and self.model.sight and not self.model.sight.trained:
@@ -122,6 +129,12 @@ class LocalRuntime(LocalSampler):
 
     def publish(self, version: int) -> None:
         """The generator reads the policy's own weights, each time that it starts."""
+
+    def _load_to_read(self, name: str) -> LanguageModel:
+        model = self._load(name)
+        if isinstance(model, TreeModel) and model.products.own and not distributed.is_initialized():
+            model.products.shrink()
+        return model
 
     def _learner(self, model: LanguageModel, distribution: Distribution) -> Learner:
         train, forward = self.memory.train_tokens, self.memory.forward_tokens

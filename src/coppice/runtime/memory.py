@@ -17,6 +17,7 @@ from coppice.config.placement import GENERATION, TRAIN, Placement
 from coppice.errors import InputError, RunError
 from coppice.models import fast
 from coppice.models.loading import compute_dtype, count_parameters
+from coppice.models.products import uses_onednn
 from coppice.runtime.specs import Models
 from coppice.train.learner import Learner
 
@@ -24,6 +25,7 @@ from coppice.train.learner import Learner
 CPU_ACTIVATION_BYTES = 0.36e9
 CPU_FORWARD_TOKENS = 1536
 SHARDED_CPU_BYTES = 2e9  # there each pass also pays for gathering the weights
+REPLAY_BYTES_PER_WEIGHT = 3
 GPU_STEPS = 16
 GPU_SPARE = 0.1  # of the free memory: for logits, graphs and gaps between tensors
 ONE_DEVICE = Placement([[TRAIN]])
@@ -40,6 +42,7 @@ class MemoryPlan:
     train_tokens: int
     forward_tokens: int
     sampler_bytes: int  # what a sampler on this GPU keeps through training: its cache and its weights
+    replay_bytes: int  # the most that training may keep of what sampling computed
 
     def require_room(self, device: torch.device) -> None:
         if device.type != "cpu" and self.state_bytes > self.device_bytes:
@@ -101,6 +104,11 @@ def plan_memory(
     tokens = min(max(int(activations / per_token), PASS_TOKENS.start), PASS_TOKENS.stop)
     forward_tokens = CPU_FORWARD_TOKENS if device.type == "cpu" and ranks == 1 else tokens
     train_tokens = min(tokens, policy.train_token_budget or tokens)
+    replay = 0.0
+    if training and samples and ranks == 1 and _replays(config, device):
+        replay = min(REPLAY_BYTES_PER_WEIGHT * parameters, max(total - state, 0) / 8)
+        replay = 0 if policy.activation_checkpointing else replay
+        replay = replay if policy.generation.replay_gb is None else policy.generation.replay_gb * 1e9
     return MemoryPlan(
         parameters=parameters,
         state_bytes=state,
@@ -110,7 +118,14 @@ def plan_memory(
         train_tokens=train_tokens,
         forward_tokens=min(forward_tokens, policy.logprob_token_budget or forward_tokens),
         sampler_bytes=int(sampler),
+        replay_bytes=int(replay),
     )
+
+
+def _replays(config: Config, device: torch.device) -> bool:
+    """Whether the weights that sample a step are the ones that learn from it, and round alike in both."""
+    dtype = compute_dtype(config.policy, device)
+    return dtype == torch.float32 and uses_onednn(device, dtype) and not config.asynchrony.enabled
 
 
 def free_bytes(device: torch.device) -> int:

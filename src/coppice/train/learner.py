@@ -15,7 +15,7 @@ from torch import Tensor
 from coppice.errors import RunError
 from coppice.models import fast
 from coppice.models.distribution import Distribution, Reading, by_chunks
-from coppice.models.language_model import LanguageModel
+from coppice.models.language_model import LanguageModel, TreeModel
 from coppice.models.tree import Path
 from coppice.objectives.lessons import Lesson, Predict, Side
 from coppice.objectives.sums import LossSums
@@ -146,6 +146,8 @@ class Learner(Learning):
                 sums.append(replace(part, loss=part.loss.detach()))
                 reads.update(_by_sequence(sequences, indices, read.detach()) if keep else {})
                 done(len(indices))
+        if isinstance(self.model, TreeModel):  # an update follows
+            self.model.products.tables.clear()
         return Learnt(total.item(), sums, reads)
 
     def _logprobs(self, logits: Tensor, targets: Tensor) -> Tensor:
