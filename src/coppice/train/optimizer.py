@@ -12,7 +12,7 @@ from torch import Tensor
 from torch.nn import Parameter
 
 from coppice.config import MegatronSchedule, OptimizerPlan, PolicyConfig, Stage
-from coppice.errors import RunError
+from coppice.errors import Diverged, RunError
 
 
 class Optimizer:
@@ -67,7 +67,7 @@ class Optimizer:
         """Clip, update and free the gradients. Returns their norm before clipping."""
         norm = self._norm([_gradient(parameter) for parameter in self._parameters.values()])
         if not math.isfinite(norm):
-            raise RunError(
+            raise Diverged(
                 f"the gradient's norm is {norm}, so the weights were left as they were. "
                 "Lower the learning rate, or look for extreme rewards."
             )
