@@ -5,6 +5,7 @@ from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import Any, Self
 
+from coppice.checkpoints.directory import Directory
 from coppice.config import Config, Recipe
 from coppice.config.env import FROM_PYTHON
 from coppice.config.metrics import logged_name
@@ -97,7 +98,10 @@ def _has_idle_tower(setup: Setup) -> bool:
     config = setup.recipe.config
     sees = any(rows.pictured for rows in setup.data.train) or any(x.interactive for x in config.env.values())
     chosen = "freeze_vision_tower" in config.policy.model_fields_set
-    return has_tower(setup.models["policy"].config) and not (sees or chosen)
+    if sees or chosen or not has_tower(setup.models["policy"].config):
+        return False
+    saved = config.checkpointing.enabled and Directory(config.checkpointing.checkpoint_dir).latest_whole()[0]
+    return saved.recipe().config.policy.freeze_vision_tower if saved else True  # a run goes on as it began
 
 
 def _ungradable(config: Config, data: Data, environments: Environments) -> Iterator[Problem]:

@@ -86,7 +86,9 @@ class GenerationConfig(Section):
     ignore_eos: bool = key(False, "Do not stop at the model's own end token.")
     kv_cache_gb: float | None = key(None, "Memory for the sampler's cache; null to size it by itself.", gt=0)
     replay_gb: float | None = key(
-        None, "Memory for sampling's products, which training on a CPU reuses; null to size it by itself.", ge=0
+        None,
+        "Memory for sampling's products, which training on a CPU reuses; null to size it by itself.",
+        ge=0,
     )
     backend: Literal["coppice", "vllm", "sglang", "megatron", "trtllm", "dynamo"] = key(
         "coppice",

@@ -228,10 +228,7 @@ def _on_pictures(sets: Sequence[RowSet[Any]], chat: Chat) -> Iterator[str]:
     if any(rows.pictured for rows in sets):
         yield from chat.picture_notes
     else:
-        yield (
-            "No row has an image. If a column holds them, set image_key. To train on text alone, set "
-            "policy.freeze_vision_tower, which saves memory and keeps weight decay off the tower."
-        )
+        yield "No row has an image. If a column holds them, set image_key."
     for rows in sets:
         if not rows.pictured and (names := list(filter(_IMAGE_COLUMN.search, rows.column_names))):
             yield f"{rows.name} ({rows.role}): no row has an image. If {names[0]} holds them, set image_key."

@@ -177,17 +177,18 @@ class Cohort:
     def attend(
         self, layer: nn.Module, query: Tensor, key: Tensor, value: Tensor, scale: float, window: int | None
     ) -> Tensor:
-        """One new token for each row. [rows, heads, dim] -> [rows, heads, dim]"""
-        rows, key_heads, dim = key.shape
+        """One new token for each row. [rows, heads, 1, dim] -> [1, rows, heads, dim]"""
+        rows, key_heads, _, dim = key.shape
         # The query heads that share a key head stand in for queries, so its keys are read once for all.
         query = query.reshape(rows, key_heads, -1, dim)
-        seen = slice(max(0, self.generated + 1 - window) if window else 0, self.generated + 1)
+        first = max(0, self.generated + 1 - window) if window else 0
+        seen = first, self.generated + 1 - first
         keys, values = self._append(layer, key, value)
         if self._own_mask is None and any(self.padding):
             hidden = self.model.tensor(np.arange(self.generated + 1) < np.array(self.padding)[:, None])
             self._own_mask = kernels.hide(hidden, query.dtype)[:, None, None]
-        mask = None if self._own_mask is None else self._own_mask[..., seen]
-        own, own_sum = kernels.attend(query, keys[:, :, seen], values[:, :, seen], scale, mask)
+        mask = None if self._own_mask is None else self._own_mask[..., first:]
+        own, own_sum = kernels.attend(query, keys.narrow(2, *seen), values.narrow(2, *seen), scale, mask)
 
         # So do the rows that share a prompt.
         fold, unfold = self._fold(key_heads)
@@ -196,7 +197,7 @@ class Cohort:
         shared, shared_sum = kernels.attend(folded, keys, values, scale, self._mask(window, query))
         shared = shared.reshape(len(fold), -1).index_select(0, unfold).view(own.shape)
         shared_sum = shared_sum.reshape(len(fold), -1).index_select(0, unfold).view(own_sum.shape)
-        return kernels.joined((own, own_sum), (shared, shared_sum)).reshape(rows, -1, own.shape[-1])
+        return kernels.joined((own, own_sum), (shared, shared_sum)).reshape(1, rows, -1, own.shape[-1])
 
     def advance(self) -> None:
         self.generated, self._own_mask = self.generated + 1, None
@@ -209,8 +210,8 @@ class Cohort:
                 larger[:, :, : self.generated] = stored
             self.replies.layers[layer] = grown
         pair = self.replies.layers[layer]
-        pair[0].select(2, self.generated).copy_(key)
-        pair[1].select(2, self.generated).copy_(value)
+        pair[0].narrow(2, self.generated, 1).copy_(key)
+        pair[1].narrow(2, self.generated, 1).copy_(value)
         return pair
 
     def _fold(self, key_heads: int) -> tuple[Tensor, Tensor]:

@@ -1,7 +1,7 @@
 """A batch of rows that each take one more token at a time: on the fast path, and with the stock cache."""
 
-from collections.abc import Sequence
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Iterator, Sequence
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass
 from itertools import accumulate, pairwise
 from typing import Any, Protocol
@@ -15,6 +15,7 @@ from coppice.generate.drawing import Drawn, Randoms, next_tokens
 from coppice.generate.past import Held, Past
 from coppice.models.distribution import Distribution
 from coppice.models.language_model import StockModel, TreeModel
+from coppice.models.llama import Llama
 from coppice.models.tree import Path
 from coppice.models.vision import View
 
@@ -60,15 +61,22 @@ class Decoder(Protocol):
 class TreeDecoder:
     """Reserves room for every row to reach its limit, so that no reply ever has to be thrown away."""
 
-    def __init__(self, model: TreeModel, distribution: Distribution, memory_bytes: int) -> None:
-        self.model, self.distribution = model, distribution
+    def __init__(self, model: TreeModel, distribution: Distribution, memory_bytes: int, short: bool) -> None:
+        """`short` is `is_llama`'s verdict."""
+        self.model, self.distribution, self._short = model, distribution, short
+        self._layers: TreeModel | Llama = model
         self.capacity = memory_bytes // model.cache_bytes_per_token
         self.row_capacity = MOST_ROWS[model.device.type]
         self.limits: dict[Cohort, int] = {}
         self.held: WeakSet[Held] = WeakSet()  # by episodes between their turns
 
-    def running(self) -> AbstractContextManager[None]:
-        return self.model.products.frozen(self.model.dtype)
+    @contextmanager
+    def running(self) -> Iterator[None]:
+        with self.model.products.frozen(self.model.dtype) as fused, ExitStack() as undo:
+            if self._short:
+                undo.callback(setattr, self, "_layers", self.model)  # else the fused weights would live on
+                self._layers = Llama(self.model, fused)
+            yield
 
     def most_rows(self, prompt: int, limit: int) -> int:
         return max(1, min(self.row_capacity, (self.capacity - prompt) // limit))
@@ -139,19 +147,19 @@ class TreeDecoder:
         def attention(
             layer: nn.Module, query: Tensor, key: Tensor, value: Tensor, scale: float, window: int | None
         ) -> Tensor:
-            by_row = [tensor[0].transpose(0, 1) for tensor in (query, key, value)]
+            by_row = [tensor.transpose(0, 2) for tensor in (query, key, value)]
             if len(spans) == 1:
-                return spans[0][0].attend(layer, by_row[0], by_row[1], by_row[2], scale, window)[None]
+                return spans[0][0].attend(layer, by_row[0], by_row[1], by_row[2], scale, window)
             parts = [
                 cohort.attend(layer, by_row[0][span], by_row[1][span], by_row[2][span], scale, window)
                 for cohort, span in spans
             ]
-            return torch.cat(parts)[None]
+            return torch.cat(parts, 1)
 
         positions = [
             at + shift for x in self.limits for at, shift in zip(x.positions(), x.shifts, strict=True)
         ]
-        states = self.model.forward(self.model.tensor(tokens), self.model.tensor(positions), attention)
+        states = self._layers.forward(self.model.tensor(tokens), self.model.tensor(positions), attention)
         for cohort in self.limits:
             cohort.advance()
         return next_tokens(self.distribution, self.model.head(states), randoms)

@@ -21,6 +21,7 @@ from coppice.generate.slots import Slots
 from coppice.models import fast
 from coppice.models.distribution import Distribution
 from coppice.models.language_model import LanguageModel, StockModel, TreeModel
+from coppice.models.llama import is_llama
 from coppice.types import Sample, StopReason
 
 
@@ -145,12 +146,16 @@ class Generator:
             return open_slots(self.model, self.distribution, self.stopping.token_ids)
         return None
 
+    @cached_property
+    def _short(self) -> bool:
+        return isinstance(self.model, TreeModel) and is_llama(self.model)
+
     def decoder(self) -> Decoder:
         if self._slots:
             return BurstDecoder(self._slots, self.memory_bytes)
         match self.model:
             case TreeModel():
-                return TreeDecoder(self.model, self.distribution, self.memory_bytes)
+                return TreeDecoder(self.model, self.distribution, self.memory_bytes, self._short)
             case StockModel():
                 return StockDecoder(self.model, self.distribution)
         raise TypeError(f"no decoder for {type(self.model).__name__}")
@@ -197,8 +202,13 @@ class Sampling:
             last, left = [row.tokens[-1] for row in rows], [row.limit - len(row.tokens) for row in rows]
             _extend(rows, decoder.burst(last, left, [row.random for row in rows]))
         while forks and (count := decoder.admissible(forks)):
-            joining, logits = [row for siblings in waiting[:count] for row in siblings], decoder.admit(forks[:count])
-            _extend(joining, next_tokens(self._generator.distribution, logits, [row.random for row in joining]))
+            joining, logits = (
+                [row for siblings in waiting[:count] for row in siblings],
+                decoder.admit(forks[:count]),
+            )
+            _extend(
+                joining, next_tokens(self._generator.distribution, logits, [row.random for row in joining])
+            )
             rows += joining
             del forks[:count], waiting[:count]
         finished = []

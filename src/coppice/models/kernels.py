@@ -38,7 +38,9 @@ def attend_backward(
     if has_fused_kernel(query, value):
         # Threads share out the key heads, which are too few. So each query head gets a view of its own.
         shape = (key.shape[1], query.shape[1] // key.shape[1])
-        gradient, query, output, log_sum = (x[0].unflatten(0, shape) for x in (gradient, query, output, log_sum))
+        gradient, query, output, log_sum = (
+            x[0].unflatten(0, shape) for x in (gradient, query, output, log_sum)
+        )
         key, value = (x[0, :, None].expand(*shape, -1, -1) for x in (key, value))
         for_query, for_key, for_value = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu_backward(
             gradient, query, key, value, output, log_sum, 0.0, causal, attn_mask=mask, scale=scale

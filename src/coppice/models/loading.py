@@ -142,12 +142,13 @@ def load_model(
     saved: Path | None = None,
     shrink: Callable[[Any, Any], None] | None = None,
     vision: Any = None,
+    proved: bool = False,
 ) -> LanguageModel:
     """The model with float32 weights, in evaluation mode for good: dropout would part sampler and trainer.
 
     `seed` draws what is new: a reward model's head, and with `adapted` the recipe's LoRA, if it has any.
     `saved` is a checkpoint of it. `shrink` gets the module and each layer, before the next is in memory.
-    `vision` is the chat's.
+    `vision` is the chat's, and `proved` is for `wrap`.
     """
     source = str(saved) if saved and not policy.lora else policy.model_name
     with torch.random.fork_rng(devices=[]):
@@ -168,7 +169,7 @@ def load_model(
     for parameter in tower_parameters(module) if policy.freeze_vision_tower else ():
         parameter.requires_grad_(False)
     with layer_by_layer(module, device):
-        model = wrap(module, compute_dtype(policy, device), policy.generation.max_model_len, vision)
+        model = wrap(module, compute_dtype(policy, device), policy.generation.max_model_len, vision, proved)
     model.adapters, model.processor = adapters, vision and vision.processor
     if has_tower(config) and not vision:  # servers want them even for text
         model.processor_files = {path.name: path.read_bytes() for path in processor_files(policy.model_name)}

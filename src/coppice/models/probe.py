@@ -22,8 +22,16 @@ PROBE_WINDOW = 5
 TAIL = 4
 
 
-def wrap(module: Any, dtype: torch.dtype, max_length: int, vision: Any = None) -> LanguageModel:
-    """The fast form of a model that has eager attention, or its stock form with the reason."""
+def wrap(
+    module: Any, dtype: torch.dtype, max_length: int, vision: Any = None, proved: bool = False
+) -> LanguageModel:
+    """The fast form of a model that has eager attention, or its stock form with the reason.
+
+    `proved` says that another copy of it took the fast form.
+    """
+    if proved and not vision:
+        decoder_of(module).set_attn_implementation(IMPLEMENTATION)
+        return TreeModel(module, dtype)
     trial, blindness = None, None
     try:
         trial = _PictureTrial(module, vision) if vision and tower_parameters(module) else None
@@ -61,7 +69,7 @@ class _PictureTrial:
         shown = [token if each == vision.token_id else each for each in ids]
         self.paths = [Path([5, *shown, 6, x, 9], range(len(ids) + 1, len(ids) + 4)) for x in (7, 8)]
         tokens = torch.tensor([[5, *ids, 6, 7, 9]], device=module.device)
-        inputs = {k: x.to(module.device) for k, x in vision.inputs(picture).items() if "pixel" not in k}
+        inputs = {k: x.to(module.device) for k, x in sight.inputs(picture).items() if "pixel" not in k}
         inputs |= {sight.type_name: (tokens == vision.token_id).long()} if sight.type_name else {}
         with _narrow_windows(module):
             states = module.base_model(

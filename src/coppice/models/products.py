@@ -98,13 +98,17 @@ class _Adapted(torch.autograd.Function):
     """A frozen layer and its adapter, whose products add into the layer's own results."""
 
     @staticmethod
-    def forward(ctx: Any, inputs: Tensor, down: Tensor, up: Tensor, layer: Any, table: Table | None) -> Tensor:
+    def forward(
+        ctx: Any, inputs: Tensor, down: Tensor, up: Tensor, layer: Any, table: Table | None
+    ) -> Tensor:
         rows, weight, scale = inputs.flatten(0, -2), _oriented(layer, layer.weight), layer.adapter.scale
         narrow = rows @ down.T
         ctx.save_for_backward(inputs, narrow, down, up)
         ctx.scale, ctx.layer = scale, layer
         return _outputs(
-            inputs, table, lambda at: _product(rows[at], weight, layer.bias).addmm_(narrow[at], up.T, alpha=scale)
+            inputs,
+            table,
+            lambda at: _product(rows[at], weight, layer.bias).addmm_(narrow[at], up.T, alpha=scale),
         )
 
     @staticmethod
@@ -120,7 +124,9 @@ class _Adapted(torch.autograd.Function):
 
 class _Linear(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, inputs: Tensor, weight: Tensor, bias: Tensor | None, layer: Any, table: Table | None) -> Tensor:
+    def forward(
+        ctx: Any, inputs: Tensor, weight: Tensor, bias: Tensor | None, layer: Any, table: Table | None
+    ) -> Tensor:
         ctx.save_for_backward(inputs if weight.requires_grad else None)
         ctx.layer = layer
         rows, weight = inputs.flatten(0, -2), _oriented(layer, weight).float()
@@ -136,7 +142,9 @@ class _Linear(torch.autograd.Function):
                 layer.weight.grad = torch.empty_like(layer.weight)
             _oriented(layer, layer.weight.grad).addmm_(rows.T, inputs.flatten(0, -2), beta=1 - fresh)
         return (
-            _product(rows, _oriented(layer, layer.weight).T).unflatten(0, gradient.shape[:-1]) if for_inputs else None,
+            _product(rows, _oriented(layer, layer.weight).T).unflatten(0, gradient.shape[:-1])
+            if for_inputs
+            else None,
             None,
             rows.sum(0) if for_bias else None,
             None,
@@ -199,6 +207,7 @@ class _Fused:
 
 
 Layers = tuple[nn.Module, ...]  # that read one input
+Fused = dict[Layers, Callable[[Tensor], Tensor]]  # each gives their outputs side by side
 Copies = dict[nn.Module, _Fused]
 
 
@@ -249,21 +258,23 @@ class Products:
                 layer.weight.data = narrow
 
     @contextmanager
-    def frozen(self, dtype: torch.dtype, kept: Copies | None = None) -> Iterator[None]:
+    def frozen(self, dtype: torch.dtype, kept: Copies | None = None) -> Iterator[Fused]:
         """While the weights stand still, use fused and packed copies.
 
         None outlives the block, except in `kept`. Those are overwritten next time, so their addresses hold.
         """
         before = {layer: layer.forward for layers in self.siblings for layer in layers}
         self.tables.clear()
+        wholes: Fused = {}
         try:
             for layers in self.siblings:
                 fused = newest = _Fused(layers, dtype, self._recordings.get(layers))
                 if kept is not None and (fused := kept.setdefault(layers[0], newest)) is not newest:
                     fused.take(newest)
+                wholes[layers] = fused.whole
                 for index, layer in enumerate(layers):
                     layer.forward = fused.whole if len(layers) == 1 else partial(fused.part, index)
-            yield
+            yield wholes
         finally:
             for layer, forward in before.items():
                 layer.forward = forward

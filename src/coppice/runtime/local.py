@@ -48,6 +48,7 @@ class LocalSampler:
         self.memory.require_room(self.device)
         if self.device.type == "cpu":
             use_huge_pages(min(2 * self.memory.state_bytes, self.memory.device_bytes))
+        self._proved: set[str] = set()
         self.model = self._load("policy", training, resumed)
         self.distribution = distribution_of(config)
         self.notes = _notes(config, self.model)
@@ -70,9 +71,20 @@ class LocalSampler:
         spec = self._models[name]
         with speaking_for(name):
             seed, vision = self.config.loop.seed, spec.chat.vision
-            return load_model(
-                spec.settings, spec.config, self.device, seed, training, resumed, shrink, vision
+            model = load_model(
+                spec.settings,
+                spec.config,
+                self.device,
+                seed,
+                training,
+                resumed,
+                shrink,
+                vision,
+                name in self._proved,
             )
+        if isinstance(model, TreeModel):
+            self._proved.add(name)
+        return model
 
 
 class LocalRuntime(LocalSampler):
@@ -94,7 +106,9 @@ class LocalRuntime(LocalSampler):
         self.policy = self._learner(self.model, self.distribution)
         if isinstance(self.model, TreeModel) and self.memory.replay_bytes:
             replies = config.rollout.num_prompts_per_step * config.rollout.num_generations_per_prompt
-            self.model.products.replay(replies * config.policy.generation.max_new_tokens, self.memory.replay_bytes)
+            self.model.products.replay(
+                replies * config.policy.generation.max_new_tokens, self.memory.replay_bytes
+            )
         warm_up = config.ppo.policy_training_start_step if config.ppo else 0
         self.optimizer = self._optimizer("policy", self.model, max(step - warm_up, 0), saved)
         self.critic: tuple[Learner, Optimizer] | None = None
@@ -105,8 +119,12 @@ class LocalRuntime(LocalSampler):
                     parameter.detach().zero_()
             learner = self._learner(critic, self.distribution)
             self.critic = learner, self._optimizer("value", critic, step, saved and saved / _CRITIC)
-        self.teacher = self._learner(self._load_to_read("teacher"), self.distribution) if config.teacher else None
-        self._reference = self._load_to_read("policy") if config.uses_reference and not self.model.adapters else None
+        self.teacher = (
+            self._learner(self._load_to_read("teacher"), self.distribution) if config.teacher else None
+        )
+        self._reference = (
+            self._load_to_read("policy") if config.uses_reference and not self.model.adapters else None
+        )
         trained = [self.policy, *(self.critic or ())[:1]]
         rehearse(trained, self.memory, config.policy.generation.max_model_len)
         if self._reference and self._reference.sight and self.model.sight and not self.model.sight.trained:
