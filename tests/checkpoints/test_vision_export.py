@@ -74,6 +74,15 @@ def test_a_run_on_text_keeps_the_tower_as_it_is_and_a_processor_that_it_did_not_
     assert "AutoModelForImageTextToText.from_pretrained" in Path("whole/README.md").read_text()
 
 
+def test_a_run_on_text_that_began_with_its_tower_unfrozen_continues_so(supervised, vision_folder):
+    recipe = supervised("sft", data={"validation": None}, sft={"val_period": 0})
+    given = {"model": vision_folder("llava"), "train": [row | {"image": None} for row in ROWS]}
+    coppice.run(recipe, **given, overrides=["sft.max_num_steps=1", "policy.freeze_vision_tower=false"])
+    result = coppice.run(recipe, **given, overrides=["sft.max_num_steps=2"])
+    assert "freeze_vision_tower: false" in (result.log_dir / "config.yaml").read_text()
+    assert Path("results/sft/step_2").is_dir()
+
+
 def test_a_run_with_kept_features_resumes_to_the_bit(recipe, vision_folder):
     recipe(policy={"freeze_vision_tower": True}, data={"validation": None})
 

@@ -9,11 +9,11 @@ from coppice.errors import RunError
 from coppice.generate import Generator, Request, Stopping, decoders
 from coppice.generate.drawing import draw
 from coppice.generate.engine import Sampling
-from coppice.models import kernels, products
+from coppice.models import kernels, llama, products
 from coppice.models.distribution import Distribution
 from coppice.train.learner import Learner
 from coppice.types import Targets
-from tests.tiny import END, FAMILIES, FAST, load, load_stock, tiny_tokenizer
+from tests.tiny import END, FAMILIES, FAST, load, load_stock, save_tiny_model, tiny_tokenizer
 
 GREEDY = Distribution(temperature=0)
 OFTEN = Stopping(frozenset(range(0, 256, 16)))
@@ -89,6 +89,30 @@ def test_the_kernels_for_other_devices_sample_the_same(tiny_folder, family, monk
     assert {key: each.tokens for key, each in other.items()} == {
         key: each.tokens for key, each in usual.items()
     }
+
+
+@pytest.mark.parametrize(
+    ("family", "changes", "short"),
+    [
+        ("llama", {"attention_bias": True, "mlp_bias": True, "hidden_act": "gelu"}, True),
+        ("qwen2", {"use_sliding_window": False, "sliding_window": None, "layer_types": None}, True),
+        ("qwen3", {"rms_norm_eps": 0.1}, True),
+        ("mistral", {"sliding_window": None}, True),
+        ("mistral", {}, False),
+        ("phi3", {}, False),
+    ],
+)
+def test_the_short_form_of_llama_samples_as_the_trainer_scores(tmp_path, family, changes, short):
+    model = load(save_tiny_model(tmp_path, family, **changes))
+    assert llama.is_llama(model) == short
+    requests = [Request(text, 3, 30, [1]) for text in prompts([5, 19])]
+    assert_trainer_agrees(model, requests, generate(model, requests), Distribution())
+
+
+def test_the_short_form_is_not_used_once_transformers_computes_otherwise(tiny_model):
+    model = load(tiny_model)
+    model.backbone.layers[1].mlp.register_forward_hook(lambda _, __, output: 1.1 * output)
+    assert not llama.is_llama(model)
 
 
 def test_sampled_tokens_follow_the_softmax(tiny_model):

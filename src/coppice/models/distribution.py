@@ -11,8 +11,8 @@ from torch.utils.checkpoint import checkpoint
 from coppice.models import fast
 
 # The head makes this many logits at a time, and keeps this many chunks for the backward pass.
-CHUNK_LOGITS = 2**24
-CHUNKS_KEPT = 4
+CHUNK_LOGITS = 2**23
+CHUNKS_KEPT = 8
 # On a GPU each chunk also pays for a copy of the head's weights, so they are few and large.
 GPU_BYTES_PER_LOGIT, GPU_CHUNKS_KEPT = 256, 2
 # A nucleus is nearly always among this many tokens, and finding them is far cheaper than a sort.

@@ -5,6 +5,7 @@ every other model, runs transformers' own code, which this has to agree with bef
 """
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
@@ -13,7 +14,7 @@ from torch import Tensor, nn
 from coppice.models import fast
 from coppice.models.attention import Attention, TreeAttention
 from coppice.models.language_model import TreeModel
-from coppice.models.products import Fused
+from coppice.models.products import Fused, Layers
 from coppice.models.tree import build_tree
 
 FAMILY = ("LlamaModel", "MistralModel", "Qwen2Model", "Qwen3Model")
@@ -73,6 +74,10 @@ class Llama:
         return self._backbone.norm(states)
 
 
+def _side_by_side(layers: Layers, inputs: Tensor) -> Tensor:
+    return torch.cat([layer(inputs) for layer in layers], -1)
+
+
 def is_llama(model: TreeModel) -> bool:
     windowed = getattr(model.backbone.config, "sliding_window", None)
     plain = model.device.type == "cpu" and model.dtype == torch.float32 and not windowed
@@ -87,7 +92,7 @@ def is_llama(model: TreeModel) -> bool:
             model.tensor([0, 7, 99]),
             TreeAttention(tree, {}, False, model.device),
         )
-        separate = {x: lambda y, x=x: torch.cat([each(y) for each in x], -1) for x in model.products.siblings}
+        separate: Fused = {layers: partial(_side_by_side, layers) for layers in model.products.siblings}
         expected = model.forward(*trial)
         return float((Llama(model, separate).forward(*trial) - expected).norm() / expected.norm())
 

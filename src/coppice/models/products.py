@@ -1,7 +1,7 @@
 """A model's linear layers, on the fastest matrix products at hand.
 
 On x86 that is mostly oneDNN. torch's default, MKL, leaves AVX-512 unused on AMD processors, and copies the
-weights into its own layout at every call, which costs more than the arithmetic at the batch sizes of decoding.
+weights into its own layout at every call, which costs more than the arithmetic when decoding.
 """
 
 from collections.abc import Callable, Iterator
@@ -19,8 +19,8 @@ from coppice.models.replay import Recording, Table
 LINEAR_LAYERS = (nn.Linear, Conv1D)
 # The batch size that oneDNN picks a weight layout for. Any size can then use that layout.
 TYPICAL_BATCH = 64
-# With AVX2, MKL is a tenth faster from about this many rows on.
-MANY_ROWS = 96
+# With AVX2, MKL is a tenth faster from about this many rows on, but far slower for a layer as wide as a head.
+MANY_ROWS, WIDE = 96, 2**14
 
 
 def uses_onednn(device: torch.device, dtype: torch.dtype) -> bool:
@@ -37,7 +37,7 @@ def _onednn_linear(inputs: Tensor, weight: Tensor, bias: Tensor | None = None) -
 def _product(rows: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     """`linear`. With AVX2, oneDNN takes half as long again as MKL on a weight that is stored transposed."""
     narrow = torch.backends.cpu.get_cpu_capability() == "AVX2"
-    plain = narrow and (len(rows) >= MANY_ROWS or not weight.is_contiguous())
+    plain = narrow and ((len(rows) >= MANY_ROWS and len(weight) < WIDE) or not weight.is_contiguous())
     return (nn.functional.linear if plain else _onednn_linear)(rows, weight, bias)
 
 
@@ -206,7 +206,7 @@ class _Fused:
         return output
 
 
-Layers = tuple[nn.Module, ...]  # that read one input
+Layers = tuple[Any, ...]  # that read one input
 Fused = dict[Layers, Callable[[Tensor], Tensor]]  # each gives their outputs side by side
 Copies = dict[nn.Module, _Fused]
 

@@ -21,7 +21,7 @@ def _directions(width: int) -> Tensor:
 
 
 class Recording:
-    """Room for the first `tokens` outputs of a product. It is made once, as kept pieces would split the heap."""
+    """Room for a product's first outputs. It is made once, as pieces would lie all over the heap."""
 
     def __init__(self, tokens: int, width: int) -> None:
         self._room, self._filled = torch.empty(tokens, width), 0

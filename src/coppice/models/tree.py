@@ -142,10 +142,12 @@ def plan_passes(
             return
         shallowest = min(forks[span.start + 1 : span.stop])
         trunk = min(shallowest, *(ordered[index].wanted[0] for index in span))
-        if trunks and (trunk - held) * (math.ceil(size(span, held) / room(held)) - 1) >= TRUNK_SAVING:
+        cuts = [index for index in span[1:] if forks[index] == shallowest]
+        # A branch that needs several passes will have a trunk of its own, so it counts once.
+        users = min(math.ceil(size(span, held) / room(held)), len(cuts) + 1)
+        if trunks and (trunk - held) * (users - 1) >= TRUNK_SAVING:
             yield Trunk(ordered[span.start].tokens[:trunk], plan(span, trunk))
             return
-        cuts = [index for index in span[1:] if forks[index] == shallowest]
         for start, stop in pairwise([span.start, *cuts, span.stop]):
             yield from split(range(start, stop), held)
 
