@@ -164,11 +164,13 @@ def test_the_memory_budget_holds_and_changes_no_sample(tiny_model, tokens, monke
 
 def test_each_prompt_is_computed_once_and_no_finished_row_is_decoded(tiny_model):
     model, computed = load(tiny_model), []
+    generator = Generator(model, Distribution(), OFTEN, 2**30)
+    generator.decoder()  # which tries a few tokens
     model.module.get_input_embeddings().register_forward_hook(
         lambda _, ids, __: computed.append(ids[0].numel())
     )
-    samples = generate(model, [Request(text, 8, 40, [0]) for text in prompts([50, 60])])
-    assert sum(computed) == 3 + 50 + 60 + sum(len(sample.tokens) - 1 for sample in samples.values())
+    samples = [*generator.generate([Request(text, 8, 40, [0]) for text in prompts([50, 60])])]
+    assert sum(computed) == 3 + 50 + 60 + sum(len(sample.tokens) - 1 for *_, sample in samples)
 
 
 def test_t8_a_cut_off_reply_keeps_its_tokens_and_a_lone_stop_token_is_a_reply(tiny_model):

@@ -33,7 +33,7 @@ def inspect(setup: Setup, training: bool) -> dict[str, Any]:
             "parameters": memory.parameters,
             "state_gb": memory.state_bytes / 1e9,
             "activations_gb": memory.activation_bytes / 1e9,
-            "cache_limit_gb": memory.cache_bytes / 1e9,
+            "cache_limit_gb": (memory.cache_bytes + memory.replay_bytes) / 1e9,
             "device_gb": memory.device_bytes / 1e9,
         },
     }
