@@ -12,7 +12,7 @@ from safetensors.torch import load_file
 from transformers import AutoModelForSequenceClassification
 
 import coppice
-from coppice.models import products
+from coppice.models import linear, products
 from coppice.runtime import local
 from coppice.train.optimizer import Optimizer
 from tests.algorithms.test_supervised import reply_logprobs
@@ -126,10 +126,10 @@ def test_g1_grpo_samples_from_the_adapted_model_and_refers_to_the_base(
 def test_sampling_runs_no_adapter(recipe, monkeypatch):
     recipe(grpo={"max_num_steps": 1})
     sampling = []
-    for name in ("_training_forward", "plain_forward"):
-        forward = getattr(products, name)
+    for owner, name in ((products, "training_forward"), (linear, "plain_forward")):
+        forward = getattr(owner, name)
         monkeypatch.setattr(
-            products,
+            owner,
             name,
             lambda *given, f=forward: sampling.append(torch.is_inference_mode_enabled()) or f(*given),
         )

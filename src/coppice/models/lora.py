@@ -1,4 +1,4 @@
-"""Low-rank adapters. peft holds, names, saves and merges them; `products` computes them."""
+"""Low-rank adapters. peft holds, names, saves and merges them; `linear` computes them."""
 
 import json
 import math
@@ -15,7 +15,7 @@ from torch import nn
 from coppice.config import LoraConfig, PolicyConfig
 from coppice.errors import InputError, Problem
 from coppice.models.language_model import decoder_of
-from coppice.models.products import LINEAR_LAYERS, Adapter, plain_forward
+from coppice.models.linear import LINEAR_LAYERS, Adapter, plain_forward
 from coppice.models.vision import tower_parameters
 
 SETTINGS, WEIGHTS = "adapter_config.json", "adapter_model.safetensors"

@@ -1,26 +1,18 @@
-"""A model's linear layers, on the fastest matrix products at hand.
-
-On x86 that is mostly oneDNN. torch's default, MKL, leaves AVX-512 unused on AMD processors, and copies the
-weights into its own layout at every call, which costs more than the arithmetic when decoding.
-"""
+"""All of a model's linear layers: fused and packed for sampling, and their outputs kept for training."""
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
-from transformers.pytorch_utils import Conv1D
 
+from coppice.models.linear import LINEAR_LAYERS, merged, onednn_linear, oriented, training_forward
 from coppice.models.replay import Recording, Table
 
-LINEAR_LAYERS = (nn.Linear, Conv1D)
 # The batch size that oneDNN picks a weight layout for. Any size can then use that layout.
 TYPICAL_BATCH = 64
-# With AVX2, MKL is a tenth faster from about this many rows on, but far slower for a layer as wide as a head.
-MANY_ROWS, WIDE = 96, 2**14
 
 
 def uses_onednn(device: torch.device, dtype: torch.dtype) -> bool:
@@ -30,142 +22,8 @@ def uses_onednn(device: torch.device, dtype: torch.dtype) -> bool:
     return dtype == torch.float32 or torch.ops.mkldnn._is_mkldnn_bf16_supported()
 
 
-def _onednn_linear(inputs: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-    return torch.ops.mkldnn._linear_pointwise.default(inputs, weight, bias, "none", [], "")
-
-
-def _product(rows: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-    """`linear`. With AVX2, oneDNN takes half as long again as MKL on a weight that is stored transposed."""
-    narrow = torch.backends.cpu.get_cpu_capability() == "AVX2"
-    plain = narrow and ((len(rows) >= MANY_ROWS and len(weight) < WIDE) or not weight.is_contiguous())
-    return (nn.functional.linear if plain else _onednn_linear)(rows, weight, bias)
-
-
-def _oriented(layer: Any, weight: Tensor) -> Tensor:
-    """The layer's weight or its gradient as [outputs, inputs], however the layer stores it."""
-    return weight.T if isinstance(layer, Conv1D) else weight
-
-
 def _shape(layer: Any) -> torch.Size:
-    return _oriented(layer, layer.weight).shape
-
-
-@dataclass(frozen=True)
-class Adapter:
-    """A layer's `adapter` adds `scale * up @ down` to its weight, unless peft has switched it off."""
-
-    holder: Any  # peft's layer
-    scale: float
-    dropout: float
-    drops_inputs: bool
-
-    @property
-    def down(self) -> Tensor:
-        """[rank, inputs]"""
-        return self.holder.lora_A["default"].weight
-
-    @property
-    def up(self) -> Tensor:
-        """[outputs, rank]"""
-        return self.holder.lora_B["default"].weight
-
-
-def _adapter(layer: Any) -> Adapter | None:
-    adapter = getattr(layer, "adapter", None)
-    return adapter if isinstance(adapter, Adapter) and not adapter.holder.disable_adapters else None
-
-
-def plain_forward(layer: Any, inputs: Tensor) -> Tensor:
-    """With torch's own operations. Dropout acts only where a gradient is taken."""
-    outputs = type(layer).forward(layer, inputs)
-    if (adapter := _adapter(layer)) is None:
-        return outputs
-    drop = partial(nn.functional.dropout, p=adapter.dropout, training=torch.is_grad_enabled())
-    change = (drop(inputs) if adapter.drops_inputs else inputs) @ adapter.down.T @ adapter.up.T
-    if adapter.dropout and not adapter.drops_inputs:
-        change = change * drop(
-            torch.ones_like(change)
-        )  # dropout itself refuses a sum that is split over ranks
-    return outputs.add(change, alpha=adapter.scale)
-
-
-def _outputs(inputs: Tensor, table: Table | None, compute: Callable[[Tensor | slice], Tensor]) -> Tensor:
-    rows = table.outputs(inputs.flatten(0, -2), compute) if table else compute(slice(None))
-    return rows.resize_(*inputs.shape[:-1], rows.shape[-1])  # a model may not change a view in place
-
-
-class _Adapted(torch.autograd.Function):
-    """A frozen layer and its adapter, whose products add into the layer's own results."""
-
-    @staticmethod
-    def forward(
-        ctx: Any, inputs: Tensor, down: Tensor, up: Tensor, layer: Any, table: Table | None
-    ) -> Tensor:
-        rows, weight, scale = inputs.flatten(0, -2), _oriented(layer, layer.weight), layer.adapter.scale
-        narrow = rows @ down.T
-        ctx.save_for_backward(inputs, narrow, down, up)
-        ctx.scale, ctx.layer = scale, layer
-        return _outputs(
-            inputs,
-            table,
-            lambda at: _product(rows[at], weight, layer.bias).addmm_(narrow[at], up.T, alpha=scale),
-        )
-
-    @staticmethod
-    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
-        (inputs, narrow, down, up), rows = ctx.saved_tensors, gradient.flatten(0, -2)
-        for_narrow, for_inputs = _onednn_linear(rows, (ctx.scale * up).T.contiguous()), None
-        if ctx.needs_input_grad[0]:
-            for_inputs = _product(rows, _oriented(ctx.layer, ctx.layer.weight).T).addmm_(for_narrow, down)
-            for_inputs = for_inputs.view(inputs.shape)
-        for_up = _onednn_linear((ctx.scale * narrow).T.contiguous(), rows.T).T
-        return for_inputs, for_narrow.T @ inputs.flatten(0, -2), for_up, None, None
-
-
-class _Linear(torch.autograd.Function):
-    @staticmethod
-    def forward(
-        ctx: Any, inputs: Tensor, weight: Tensor, bias: Tensor | None, layer: Any, table: Table | None
-    ) -> Tensor:
-        ctx.save_for_backward(inputs if weight.requires_grad else None)
-        ctx.layer = layer
-        rows, weight = inputs.flatten(0, -2), _oriented(layer, weight).float()
-        return _outputs(inputs, table, lambda at: _product(rows[at], weight, bias))
-
-    @staticmethod
-    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
-        (inputs,), layer, rows = ctx.saved_tensors, ctx.layer, gradient.flatten(0, -2)
-        for_inputs, for_weight, for_bias = ctx.needs_input_grad[:3]
-        if for_weight:
-            # Straight into `.grad`: autograd would write a whole new gradient for each pass, then add it.
-            if fresh := layer.weight.grad is None:  # a gathered weight has none
-                layer.weight.grad = torch.empty_like(layer.weight)
-            _oriented(layer, layer.weight.grad).addmm_(rows.T, inputs.flatten(0, -2), beta=1 - fresh)
-        return (
-            _product(rows, _oriented(layer, layer.weight).T).unflatten(0, gradient.shape[:-1])
-            if for_inputs
-            else None,
-            None,
-            rows.sum(0) if for_bias else None,
-            None,
-            None,
-        )
-
-
-def _training_forward(layer: Any, tables: dict[nn.Module, Table], inputs: Tensor) -> Tensor:
-    adapter = _adapter(layer)
-    if torch.is_autocast_enabled("cpu") or (adapter and adapter.dropout and torch.is_grad_enabled()):
-        return plain_forward(layer, inputs)
-    if adapter:
-        return _Adapted.apply(inputs, adapter.down, adapter.up, layer, tables.get(layer))
-    # A table is for the weight with its adapter.
-    table = None if hasattr(layer, "adapter") else tables.get(layer)
-    return _Linear.apply(inputs, layer.weight, layer.bias, layer, table)
-
-
-def _merged(layer: Any) -> Tensor:
-    weight, adapter = _oriented(layer, layer.weight), _adapter(layer)
-    return weight.float().addmm(adapter.up, adapter.down, alpha=adapter.scale) if adapter else weight
+    return oriented(layer, layer.weight).shape
 
 
 class _Fused:
@@ -173,7 +31,7 @@ class _Fused:
 
     def __init__(self, layers: Any, dtype: torch.dtype, recording: Recording | None) -> None:
         self.recording = recording
-        weights = [_merged(layer).detach().to(dtype) for layer in layers]
+        weights = [merged(layer).detach().to(dtype) for layer in layers]
         self.sizes = [len(weight) for weight in weights]
         self.dtype = dtype
         self.weight = torch.cat(weights) if len(weights) > 1 else weights[0]
@@ -181,7 +39,7 @@ class _Fused:
         self.product: Callable[..., Tensor] = nn.functional.linear
         if uses_onednn(self.weight.device, dtype):
             self.weight = torch.ops.mkldnn._reorder_linear_weight(self.weight.contiguous(), TYPICAL_BATCH)
-            self.product = _onednn_linear
+            self.product = onednn_linear
         self.inputs: Tensor | None = None
         self.outputs: tuple[Tensor, ...] = ()
 
@@ -233,7 +91,7 @@ class Products:
         self.own = uses_onednn(next(model.parameters()).device, torch.float32)  # else torch's own run
         if self.own:
             for layer in layers:
-                layer.forward = partial(_training_forward, layer, self.tables)
+                layer.forward = partial(training_forward, layer, self.tables)
             for table in model.modules():
                 if isinstance(table, nn.Embedding):
                     table.sparse = True  # it then adds just the rows it used to its gradient
@@ -286,4 +144,4 @@ class Products:
             if len(outputs := recording.take()):
                 parts = outputs.split([_shape(layer)[0] for layer in layers], 1)
                 for layer, part in zip(layers, parts, strict=True):
-                    self.tables[layer] = Table(part, _merged(layer), layer.bias)
+                    self.tables[layer] = Table(part, merged(layer), layer.bias)

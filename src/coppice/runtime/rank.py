@@ -9,8 +9,8 @@ from torch import distributed
 
 from coppice.config.others import speaking_for
 from coppice.models.language_model import LanguageModel
+from coppice.models.linear import LINEAR_LAYERS
 from coppice.models.loading import compute_dtype
-from coppice.models.products import LINEAR_LAYERS
 from coppice.models.saving import probe, save_model
 from coppice.runtime.local import LocalRuntime, LocalSampler
 from coppice.train.gathering import write_weights

@@ -18,7 +18,7 @@ from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, 
 
 from coppice.errors import InputError
 from coppice.models.language_model import LanguageModel, StockModel, TreeModel
-from coppice.models.products import plain_forward
+from coppice.models.linear import plain_forward
 from coppice.models.vision import tower_parameters
 from coppice.train.context import split_forward
 
