@@ -14,9 +14,9 @@ def example_custom_dataloader(data_iterators, dataloaders, **records):
     return BatchedDataDict.from_batches(batches), data_iterators
 
 
-def example_custom_dataloader_with_chosen_task(data_iterators, dataloaders, chosen_task=None, **records):
-    """Fill the step from each dataset in turn. To choose some, bind `chosen_task` by `functools.partial`."""
-    names = chosen_task or list(dataloaders)
+def example_custom_dataloader_with_chosen_task(data_iterators, dataloaders, **records):
+    """Fill the step from the datasets in the record `chosen_task` (by default all), each in turn."""
+    names = records.get("chosen_task") or list(dataloaders)
     count = records["expected_num_prompts"] // dataloaders[names[0]].batch_size
     turns = range((records["step"] - 1) * count, records["step"] * count)
     batches = [next_batch(names[turn % len(names)], data_iterators, dataloaders) for turn in turns]

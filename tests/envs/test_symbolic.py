@@ -68,6 +68,9 @@ def test_r3_markup_does_not_hide_a_right_answer_and_the_answer_is_reported(reply
         ("1,2,3", "3, 2, 1", "1, 2"),
         ("x+1", "1+x", "x-1"),
         ("Paris", "Paris.", "Rome."),
+        ("(4,112)", r"\boxed{(4,112)}", r"\boxed{4112}"),
+        ("6x+2", "<answer>2 (3x + 1)</answer>", "2"),
+        ("2 (3 + 4)", "14", "2"),
         ("east", r"\boxed{east}", r"\boxed{seat}"),
         ("14", r"\boxed{2 (3 + 4)}", "2 (1 + 1)"),
         ("Half of 48 is <<48/2=24>>24.\n48+24 = 72\n#### 72", "72", "24"),
@@ -115,6 +118,7 @@ def test_r5_repeating_the_prompt_earns_nothing():
         ("What is 12 / 4?", "3", "12/4", "3.0"),
         ("What is 1.5 times 3?", "4.5", r"\boxed{1.5 \times 3}", "9/2"),
         ("Share 1 cake among 2.", "0.5", "2", "1/2"),
+        ("Share 3 cakes among 4.", "0.75", "3", r"\boxed{3 / 4}"),
     ],
 )
 def test_r5_the_questions_own_sum_is_no_answer(question, gold, wrong, right):

@@ -156,7 +156,11 @@ class PolicyConfig(Section):
     precision: Literal["float32", "bfloat16"] | None = key(
         None, "The type to compute in. Null: bfloat16 on a GPU, float32 on a CPU."
     )
-    freeze_vision_tower: bool = key(False, "Train the language model alone, and reuse a picture's features.")
+    freeze_vision_tower: bool = key(
+        False,
+        "Train the language model alone, and reuse a picture's features. "
+        "If not given, it is on for a run that shows no picture.",
+    )
     max_total_sequence_length: int = key(
         _LENGTH, "The most tokens in a prompt and its reply. Other lengths follow it.", gt=1
     )

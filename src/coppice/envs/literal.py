@@ -52,7 +52,7 @@ _WRAPPERS = re.compile(r"\\(?:boxed|text|textbf|mathrm|mathbf)\b|\\[()\[\]]|[*_`
 
 
 def last_number(response: str, answer: str) -> Outcome:
-    """For arithmetic, where only the result as a plain number should count."""
+    """For arithmetic, where the maths grader would take the question's own `7 + 5` for 12."""
     numbers = re.findall(r"(?<![\w)])-?\d+(?:\.\d+)?", response)
     return Score(float(numbers[-1:] == [answer.strip()]), numbers[-1] if numbers else None)
 

@@ -43,11 +43,12 @@ _REWRITES = [
         (rf"\\boxed\{{\\text(?:bf)?\{{\s*({_NUMBER})( [A-Za-z ]+)\}}\}}", r"\\boxed{\1\\text{\2}}"),
         (rf"(?<![\w)*])(\*{{1,3}}|_{{1,2}}|[`\"])({_NUMBER})\1(?![\w(])", r"\2"),
         (r"((?<!\d):|#|[\u3000-\u9fff\uff1a])(?=-?\d)", r"\1 "),
-        (rf"(^|\bis |[:=] )\(({_NUMBER})\)(?=\W*\Z)", r"\1\2"),
-        (r"(?<=\d) \([\d. ]+(?:[-+*/x\u00d7][\d. ]+)+\)(?=[^\d$}\\]*\Z)", ""),  # its working, not a factor
+        (r"(^|\bis |[:=] )\((-?\d+(?:\.\d+)?)\)(?=\W*\Z)", r"\1\2"),
         (r"(?i)\bto answer\b", "to solve"),  # it takes the first number after the word "answer"
     ]
 ]
+# After a reply's last number, as in "58 (12 + 46)", this is no factor.
+_WORKING = re.compile(r"(?<=\d) \( ?[\d.]+(?:(?: ?[-+*/\u00d7] ?| x )[\d.]+)+ ?\)(?=[^\d$}\\]*\Z)")
 _TAGGED = re.compile(r"<answer>((?:(?!<answer>).)*?)</answer>", re.DOTALL)
 _WORD = re.compile(r"(?<![\\A-Za-z])[A-Za-z]{3,}")
 # Two numbers joined by "or", or three in a row. Two with a comma may be prose: "out of 100, 58 are left".
@@ -77,7 +78,7 @@ def grade(response: str, answer: str, messages: list[Message]) -> Outcome:
         if len(tagged) > 1:
             return Score(0.0, " or ".join(tagged))
         reply = tagged[0]
-    reply = _tidy(reply)
+    reply = _tidy(reply if _WORKING.search(gold.text) else _WORKING.sub("", reply))
     given = _parse(_boxed(reply) if _is_bare(reply, gold) else reply)
     if not given:
         return Score(0.0)
@@ -146,7 +147,7 @@ def _restates(extracted: str, reply: str, gold: _Gold, messages: list[Message]) 
     result, terms = gold.text.lstrip("-").replace(",", ""), _DECIMAL.findall(extracted)
     if not (_DECIMAL.fullmatch(result) and _SUM.fullmatch(extracted) and len(terms) > 1):
         return False
-    if "." in result and re.fullmatch(_NUMBER, extracted):  # 1/2 is a way of writing 0.5
+    if "." in result and re.fullmatch(_NUMBER, extracted.replace(" ", "")):  # as 1/2 is 0.5
         return False
     asked = " ".join(str(message["content"]) for message in messages if message["role"] == "user")
     written = _DECIMAL.findall(f"{reply} {reply.replace(',', '')}")

@@ -5,14 +5,16 @@ touches, which in a virtual machine can take longer than the pass's arithmetic.
 """
 
 import ctypes
-import mmap
 import platform
 from collections.abc import Iterator
 from contextlib import contextmanager
 
+import psutil
+
 # mallopt's parameters, from malloc.h, each with its value during a run and its default.
 _TRIM_THRESHOLD, _MMAP_MAX = -1, -4
 _SETTINGS = {_TRIM_THRESHOLD: (-1, 128 * 1024), _MMAP_MAX: (0, 65536)}
+_MADV_HUGEPAGE = 14
 
 
 @contextmanager
@@ -36,10 +38,13 @@ def use_huge_pages(size: int) -> None:
 
     Most systems give them only where asked. This asks for a block, and frees it for all that follows.
     """
-    if platform.libc_ver()[0] == "glibc":
-        libc, length = ctypes.CDLL(None), ctypes.c_size_t(size)
-        libc.valloc.restype = ctypes.c_void_p
-        block = ctypes.c_void_p(libc.valloc(length))
-        if block:
-            libc.madvise(block, length, mmap.MADV_HUGEPAGE)
-            libc.free(block)
+    if (
+        platform.libc_ver()[0] != "glibc"
+        or psutil.Process().rlimit(psutil.RLIMIT_AS)[0] != psutil.RLIM_INFINITY
+    ):
+        return  # under a cap, the block would take the room that files are mapped into
+    libc, length = ctypes.CDLL(None), ctypes.c_size_t(size)
+    libc.valloc.restype = ctypes.c_void_p
+    if block := ctypes.c_void_p(libc.valloc(length)):
+        libc.madvise(block, length, _MADV_HUGEPAGE)
+        libc.free(block)
