@@ -81,8 +81,8 @@ def main() -> None:
         job = Job(work, chosen.data, 1 if chosen.short else chosen.steps, scorer)
         ours = host.alone(with_coppice.run, job)
         report(f"{name}, Coppice", ours)
-        if name in MAIN and not work.same_examples:
-            share = host.alone(needed_operations, work.model, ours) / ours.seconds / peak
+        if name in MAIN | VARIED and not work.same_examples:
+            share = host.alone(needed_operations, work, ours) / ours.seconds / peak
             print(f"{name}: {share:.0%} of the matrix-product peak", flush=True)
         if chosen.short:
             continue

@@ -130,13 +130,14 @@ def reward(response: str) -> float:
     return zlib.crc32(response.encode()) / 2**32
 
 
-def needed_operations(model: str, result: Result) -> int:
-    """Five passes' products: sample, reference, forward and two for backward, with each prompt once."""
+def needed_operations(work: Workload, result: Result) -> float:
+    """The products of sampling, the reference, old logprobs, forward and backward, with each prompt once."""
     import torch
     from transformers import AutoConfig, AutoModelForCausalLM
 
     with torch.device("meta"):
-        module = AutoModelForCausalLM.from_config(AutoConfig.from_pretrained(model))
+        module = AutoModelForCausalLM.from_config(AutoConfig.from_pretrained(work.model))
     body, head = module.base_model.num_parameters(exclude_embeddings=True), module.get_output_embeddings()
     replies = result.generated_tokens
-    return 5 * 2 * (body * (result.prompt_tokens + replies) + head.weight.numel() * replies)
+    passes = 2 + bool(work.kl_penalty) + (1 - 1 / work.updates) + (1 if work.lora else 2)
+    return passes * 2 * (body * (result.prompt_tokens + replies) + head.weight.numel() * replies)
