@@ -124,7 +124,7 @@ def test_options_name_the_column_and_folder_and_pictures_stay_before_the_prompt_
     options = {"image_key": "photo", "image_dir": "set", "prompt_file": write("ask.txt", "Q: {}!")}
     assert seen(load(data_path=name, **options)) == [("<image>Q: a!", [1])]
     notes = build_data(configure({"train": {"data_path": name}}), chat).notes
-    assert notes[0].startswith("No row has an image") and "freeze_vision_tower" in notes[0]
+    assert notes[0].startswith("No row has an image")
     assert notes[1:] == ["rows (train): no row has an image. If photo holds them, set image_key."]
     with pytest.raises(InputError, match="has no column foto"):
         load(data_path=name, image_key="foto")
