@@ -1,7 +1,7 @@
 """A batch of rows that each take one more token at a time: on the fast path, and with the stock cache."""
 
 from collections.abc import Iterator, Sequence
-from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass
 from itertools import accumulate, pairwise
 from typing import Any, Protocol
@@ -72,11 +72,12 @@ class TreeDecoder:
 
     @contextmanager
     def running(self) -> Iterator[None]:
-        with self.model.products.frozen(self.model.dtype) as fused, ExitStack() as undo:
-            if self._short:
-                undo.callback(setattr, self, "_layers", self.model)  # else the fused weights would live on
-                self._layers = Llama(self.model, fused)
-            yield
+        with self.model.products.frozen(self.model.dtype) as fused:
+            self._layers = Llama(self.model, fused) if self._short else self.model
+            try:
+                yield
+            finally:
+                self._layers = self.model  # or the fused weights would live on
 
     def most_rows(self, prompt: int, limit: int) -> int:
         return max(1, min(self.row_capacity, (self.capacity - prompt) // limit))

@@ -202,13 +202,9 @@ class Sampling:
             last, left = [row.tokens[-1] for row in rows], [row.limit - len(row.tokens) for row in rows]
             _extend(rows, decoder.burst(last, left, [row.random for row in rows]))
         while forks and (count := decoder.admissible(forks)):
-            joining, logits = (
-                [row for siblings in waiting[:count] for row in siblings],
-                decoder.admit(forks[:count]),
-            )
-            _extend(
-                joining, next_tokens(self._generator.distribution, logits, [row.random for row in joining])
-            )
+            joining = [row for siblings in waiting[:count] for row in siblings]
+            logits, randoms = decoder.admit(forks[:count]), [row.random for row in joining]
+            _extend(joining, next_tokens(self._generator.distribution, logits, randoms))
             rows += joining
             del forks[:count], waiting[:count]
         finished = []

@@ -104,11 +104,7 @@ def plan_memory(
     tokens = min(max(int(activations / per_token), PASS_TOKENS.start), PASS_TOKENS.stop)
     forward_tokens = CPU_FORWARD_TOKENS if device.type == "cpu" and ranks == 1 else tokens
     train_tokens = min(tokens, policy.train_token_budget or tokens)
-    replay = 0.0
-    if training and samples and ranks == 1 and _replays(config, device):
-        replay = min(REPLAY_BYTES_PER_WEIGHT * parameters, max(total - state, 0) / 8)
-        replay = 0 if policy.activation_checkpointing else replay
-        replay = replay if policy.generation.replay_gb is None else policy.generation.replay_gb * 1e9
+    replays = training and samples and ranks == 1
     return MemoryPlan(
         parameters=parameters,
         state_bytes=state,
@@ -118,14 +114,20 @@ def plan_memory(
         train_tokens=train_tokens,
         forward_tokens=min(forward_tokens, policy.logprob_token_budget or forward_tokens),
         sampler_bytes=int(sampler),
-        replay_bytes=int(replay),
+        replay_bytes=_replay_bytes(config, device, parameters, total - state) if replays else 0,
     )
 
 
-def _replays(config: Config, device: torch.device) -> bool:
-    """Whether the weights that sample a step are the ones that learn from it, and round alike in both."""
-    dtype = compute_dtype(config.policy, device)
-    return dtype == torch.float32 and uses_onednn(device, dtype) and not config.asynchrony.enabled
+def _replay_bytes(config: Config, device: torch.device, parameters: int, spare: int) -> int:
+    """0 unless the weights that sample a step are the ones that learn from it, and round alike in both."""
+    policy, dtype = config.policy, compute_dtype(config.policy, device)
+    if dtype != torch.float32 or not uses_onednn(device, dtype) or config.asynchrony.enabled:
+        return 0
+    if policy.generation.replay_gb is not None:
+        return int(policy.generation.replay_gb * 1e9)
+    if policy.activation_checkpointing:
+        return 0
+    return min(REPLAY_BYTES_PER_WEIGHT * parameters, max(spare, 0) // 8)
 
 
 def free_bytes(device: torch.device) -> int:
